@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import Any
 
 import jax
 from jax._src import config as _config
@@ -15,6 +16,22 @@ def pallas_backend(name: str) -> ModuleType | None:
         return importlib.import_module(f"jax.experimental.pallas.{name}")
     except ImportError:
         return None
+
+
+def mosaic_internals() -> tuple[Any, ...]:
+    """Mosaic GPU's low-level interface, then MLIR's `ir`, `arith`, `llvm` and `vector`. All None where unsupported."""
+    mlir = ("ir", "dialects.arith", "dialects.llvm", "dialects.vector")
+    names = ("jax.experimental.mosaic.gpu", *(f"jaxlib.mlir.{name}" for name in mlir))
+    usable = MOSAIC_SUPPORTED and pallas_backend("mosaic_gpu") is not None
+    return tuple(importlib.import_module(name) if usable else None for name in names)
+
+
+def decoding_options(batch: int) -> dict[str, Any]:
+    """XLA's options for a loop of one-token steps on an NVIDIA GPU. It refuses names that it no longer knows."""
+    if not (0, 11, 2) <= JAX_VERSION < (0, 13):
+        return {}
+    # Left alone, it stores the elementwise product of one row and a small matrix; and for more rows cuBLAS is faster.
+    return {"xla_disable_hlo_passes": "dot-strength-reduction"} if batch == 1 else {"xla_gpu_enable_triton_gemm": False}
 
 
 # Whether `shard_map`'s checks are on, and a context that sets it. JAX has no public name for this.

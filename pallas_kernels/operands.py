@@ -16,7 +16,7 @@ class Operands(NamedTuple):
     q: Array  # [B,T,H,K]
     k: Array  # [B,T,H,K]
     v: Array  # [B,T,HV,V]
-    g: Array | RawDecay  # [B,T,HV] or [B,T,HV,K]; only a per-channel gate stays raw
+    g: Array | RawDecay  # [B,T,HV] or [B,T,HV,K]; a scalar gate stays raw for Mosaic only
     beta: Array | None  # [B,T,HV] or [B,T,HV,V]
     state: Array | None  # [B or N,HV,K,V]; None for zeros
 

@@ -21,6 +21,11 @@ def count_pieces(scans: int, chunks: int) -> int:
     return -(-chunks // -(-chunks // pieces))  # none is left empty
 
 
+def leaves_half_idle(scans: int, chunks: int) -> bool:
+    """Whether twice as many scans would still run all at once, and these are long enough for that to matter."""
+    return 2 * scans <= _FULL_GPU and chunks >= _LEAST_CHUNKS
+
+
 def diagonal_transitions(pieces: int, carry: Array) -> Array:
     """Without the delta rule: from each chunk's decay [B,chunks,HV,K or 1] to each piece's, [B·pieces,HV,K or 1]."""
     carry = jnp.pad(carry, ((0, 0), (0, -carry.shape[1] % pieces), (0, 0), (0, 0)), constant_values=1)

@@ -1,5 +1,6 @@
 """A loop whose inputs one warpgroup copies into shared memory while the others compute."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -9,17 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import (
-    Ref,
-    Tiles,
+from lax_linear.pallas_kernels.mosaic.backend import Ref, plgpu, prefetch, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.registers import (
     keep,
     load_per_row,
     per_row,
-    plgpu,
-    prefetch,
-    repeat,
-    warpgroup,
 )
+from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 
 
 class Copy(NamedTuple):
@@ -32,6 +29,14 @@ class Copy(NamedTuple):
         plgpu.copy_gmem_to_smem(self.source, destination, barrier)
 
 
+class Chores(NamedTuple):
+    """What the copying warpgroup does besides, in the slots of the one feed that is `prepared`."""
+
+    fetch: Callable[[Array], Any]  # into registers, a step early so that it never waits; also one step past the last
+    prepare: Callable[[Array, Any], None]  # from what was fetched
+    finish: Callable[[Array], None] = lambda step: None  # once the workers have released the step
+
+
 @dataclass(frozen=True)
 class Feed:
     """Buffers that are filled and released together. With two slots, one fills while the other is read."""
@@ -39,10 +44,11 @@ class Feed:
     name: str
     slots: int
     copies: int
+    prepared: bool = False  # whether `Chores` write to them too
 
     def barriers(self, workers: int) -> dict[str, Any]:
         return {
-            f"{self.name}_ready": plgpu.Barrier(num_arrivals=self.copies, num_barriers=self.slots),
+            f"{self.name}_ready": plgpu.Barrier(num_arrivals=self.copies + self.prepared, num_barriers=self.slots),
             f"{self.name}_landed": plgpu.Barrier(num_arrivals=self.copies),
             f"{self.name}_free": plgpu.Barrier(num_arrivals=workers, num_barriers=self.slots),
         }
@@ -53,13 +59,22 @@ class Feed:
     def wait(self, shared: SimpleNamespace, step: Array) -> None:
         plgpu.barrier_wait(self._barrier(shared, "ready", step))
 
-    def release(self, shared: SimpleNamespace, step: Array) -> None:
-        plgpu.commit_smem()  # orders this warpgroup's reads before the copy that overwrites them
+    def release(self, shared: SimpleNamespace, step: Array, *, committed: bool = False) -> None:
+        if not committed:
+            plgpu.commit_smem()  # orders this warpgroup's reads before the copy that overwrites them
         plgpu.barrier_arrive(self._barrier(shared, "free", step))
 
-    def reclaim(self, shared: SimpleNamespace, step: Array) -> None:
+    def reclaim(self, shared: SimpleNamespace, step: Array, chores: Chores) -> None:
         """Wait until the slot that `step` fills is free."""
-        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self._barrier(shared, "free", step)))
+
+        @pl.when(step >= self.slots)
+        def _after_an_earlier_step() -> None:
+            plgpu.barrier_wait(self._barrier(shared, "free", step))
+            if self.prepared:
+                chores.finish(step - self.slots)
+
+    def mark_prepared(self, shared: SimpleNamespace, step: Array) -> None:
+        plgpu.barrier_arrive(self._barrier(shared, "ready", step))
 
     def fill(self, shared: SimpleNamespace, step: Array, copies: Sequence[Copy], skipped: "Skipped | None") -> None:
         assert len(copies) == self.copies
@@ -78,7 +93,6 @@ class Feed:
             for _ in copies:
                 plgpu.barrier_arrive(ready)
 
-        self.reclaim(shared, step)
         if skipped is None or not any(copy.has_skipped_rows for copy in copies):
             directly()
         else:
@@ -112,14 +126,19 @@ def run_pipeline(
     workers: int,
     feeds: Mapping[Feed, Callable[[Array], Sequence[Copy]]],
     skipped: Callable[[Array], Skipped | None],
+    chores: Chores,
     work: Callable[[], None],
 ) -> None:
     """The first `workers` warpgroups run `work`; the last one fills each feed, in order, for each step."""
 
-    def fill(step: Array, _: None) -> None:
-        rows = skipped(step)
+    def fill(step: Array, fetched: Any) -> Any:
+        rows, upcoming = skipped(step), chores.fetch(step + 1)
         for feed, copies in feeds.items():
+            feed.reclaim(shared, step, chores)
             feed.fill(shared, step, copies(step), rows)
+            if feed.prepared:
+                chores.prepare(step, fetched)
+                feed.mark_prepared(shared, step)
 
         @pl.when(step + 1 < steps)
         def _prefetch_single_slots() -> None:
@@ -127,17 +146,21 @@ def run_pipeline(
                 for copy in copies(step + 1) if feed.slots == 1 else ():
                     prefetch(copy.source)
 
+        return upcoming
+
+    def drain(feed: Feed, step: Array, _: None) -> None:
+        feed.reclaim(shared, step, chores)
+
     def produce() -> None:
         if workers > 1:
-            plgpu.set_max_registers(40, action="decrease")
-        repeat(0, steps, fill)
+            plgpu.set_max_registers(24, action="decrease")
+        repeat(0, steps, fill, chores.fetch(jnp.int32(0)))
         for feed in feeds:
-            for extra in range(feed.slots):
-                feed.reclaim(shared, steps + extra)
+            repeat(steps, steps + feed.slots, functools.partial(drain, feed))
 
     def consume() -> None:
         if workers > 1:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(240, action="increase")
         work()
         plgpu.wait_smem_to_gmem(0)
 

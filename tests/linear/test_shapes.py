@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lax_linear as ll
+from lax_linear.pallas_kernels import pieces
 from tests.linear.problems import (
     CHUNKED,
     IMPLEMENTATIONS,
@@ -88,6 +89,34 @@ def test_a_long_row_is_scanned_in_pieces_that_join_exactly(implementation, op):
     check(implementation, x, segment_ids=(np.arange(4200) > 3000)[None].astype(int))
     program = str(jax.make_jaxpr(lambda x: ll.linear_attention(**x, implementation=implementation))(x))
     assert program.count("name=linear_attention_scan") > 1
+
+
+@pytest.mark.parametrize(
+    ("gate", "delta", "least_chunks", "launches", "packing"),
+    [
+        pytest.param("raw_scalar", True, 5, 4, {}, id="gdn in halves", marks=[] if ON_GPU else slow),
+        *(
+            pytest.param(*case, marks=[] if ON_GPU else pytest.mark.exhaustive)
+            for case in (
+                ("scalar", False, 5, 3, {"segment_ids": (np.arange(260) > 200)[None].astype(int)}),
+                ("channel", False, 5, 5, {}),
+                ("raw_channel", True, 2, 5, {"cu_seqlens": np.array([0, 30, 260])}),
+                ("raw_scalar", True, 1, 8, {"cu_seqlens": np.array([0, 250])}),
+                ("channel", False, 1, 8, {"cu_seqlens": np.array([0, 130])}),
+            )
+        ),
+    ],
+)
+def test_mosaic_spreads_few_scans_over_more_blocks(monkeypatch, gate, delta, least_chunks, launches, packing):
+    monkeypatch.setattr(pieces, "_LEAST_CHUNKS", least_chunks)
+    jax.clear_caches()
+    states = len(packing.get("cu_seqlens", "01")) - 1
+    x = make_inputs(gate, delta, shape=(1, 260, 1, 1, 64, 128), dtype="bfloat16", states=states)
+    x |= {name: x[name] / 20 for name in ("g", "beta") if isinstance(x.get(name), np.ndarray)}
+    check("mosaic", x, **packing)
+    gradient = jax.grad(lambda x: ll.linear_attention(**x, **packing, implementation="mosaic")[1].sum())
+    assert sum(e.primitive.name == "mpmd_map" for e in equations(jax.make_jaxpr(gradient)(x))) == launches
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

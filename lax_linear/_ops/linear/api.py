@@ -125,7 +125,7 @@ def _run(x: Operands, packing: Packing, options: Options, name: str) -> tuple[Ar
 def _on_one_device(x: Operands, packing: Packing, options: Options, name: str) -> tuple[Array, Array]:
     if x.v.size == 0:
         return jnp.zeros_like(x.v), starting_state(x, packing)
-    if not x.per_channel:
+    if not x.per_channel and name != "mosaic":
         x = x._replace(g=log_decay(x.g, packing))
     if name in kernels.BACKENDS:
         return kernels.linear_attention(x, packing, options, name)

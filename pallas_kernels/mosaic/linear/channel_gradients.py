@@ -10,33 +10,32 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
-from lax_linear.pallas_kernels.mosaic.backend import (
-    TILE,
-    TileArray,
-    columns,
-    keep,
-    launch,
-    load_per_column,
-    matmul,
-    narrow,
-    per_column,
-    per_row,
-    plgpu,
-    prefetch,
-    repeat,
-    row_zeros,
-    rows,
-    widen,
-    zeros,
-)
+from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, plgpu, prefetch, repeat
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
+from lax_linear.pallas_kernels.mosaic.linear.activation import Activated, clamped
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, only_valid, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, chunk_window, key_head, token_output
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import Reversed
+from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy
+from lax_linear.pallas_kernels.mosaic.registers import (
+    diagonal,
+    keep,
+    load_per_column,
+    narrow,
+    ones_before,
+    per_column,
+    per_row,
+    row_indices,
+    row_zeros,
+    upper,
+    where,
+    widen,
+    zeros,
+)
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, matmul, publish
 
 
 class ChannelGradients(NamedTuple):
@@ -74,7 +73,7 @@ def channel_gradients(
         "pairs_loaded": plgpu.Barrier(),
         "keys_loaded": plgpu.Barrier(num_arrivals=2),
     }
-    back = back._replace(d_initial=None, dv=None, z_u=None)
+    back = back._replace(d_initial=None, dv=None, d_beta=None)
     return launch(
         functools.partial(_kernel, plan),
         _Inputs(q, k, gate, Scores(norms=scores.norms, levels=scores.levels), back, layout),
@@ -97,7 +96,7 @@ class _Chunk:
         self.plan, self.x, self.out, self.shared, self.window, self.head = plan, x, out, shared, window, head
         self.here, self.valid = (window.chunk, head), valid_rows(x.layout, window)
         norms = None if x.scores.norms is None else x.scores.norms.at[self.here]
-        self.factors = Factors(plan, x.layout.scalars.at[self.here], norms)
+        self.factors = Factors(plan, x.layout.documents.at[window.chunk] if plan.shares_chunks else None, norms)
         self.work = [shared.work[2 * (plan.key_tiles - 1) + n] for n in range(3)]
 
     def run(self) -> None:
@@ -142,7 +141,7 @@ class _Chunk:
     def _scaled(self, which: int) -> Array:
         return self._key(which) * per_row(self.factors.q_scale() if which == Q else self.factors.norm(K))
 
-    def _activated(self, i: Array) -> channel_gate.Activated:
+    def _activated(self, i: Array) -> Activated:
         tile = self.head * self.plan.key_tiles + i
         return channel_gate.activate(self.plan, self.x.gate, self.shared.gate, self.head, tile, self.valid)
 
@@ -163,8 +162,7 @@ class _Chunk:
         plgpu.barrier_wait(shared.loaded)
         self._zero_skipped_rows()
         log_decay = shared.log_decay[0]
-        log_decay.store(channel_gate.clamped(self._activated(i).g) * LOG2_E)
-        plgpu.commit_smem()
+        publish((log_decay, clamped(self._activated(i).g) * LOG2_E))
 
         # `d_sum` is the gradient of the gate's running sum. dq and dk are those of the scaled q and k until the end.
         from_start = channel_gate.from_start(log_decay) * per_row(factors.reading(row_zeros() + 1.0))
@@ -173,22 +171,21 @@ class _Chunk:
         dq, dk, d_sum = repeat(level - 1, LEVELS, functools.partial(self._round, level), (dq, dk, d_sum))
         high = narrow(d_sum)
         work[0].store(high)
-        work[1].store(d_sum - high.astype(jnp.float32))
+        work[1].store(d_sum - widen(high))
         to_end = channel_gate.to_end(log_decay) * per_row(factors.writing(row_zeros() + 1.0))
         as_writer = shared.d_k_write[0].wide() * to_end
         work[2].store(as_writer * self._scaled(K))
         dk += as_writer
         plgpu.commit_smem()
-        later = jnp.where(factors.same_document(columns() >= rows()), 1.0, 0.0).astype(jnp.bfloat16)
-        earlier = jnp.where(columns() < rows(), 1.0, 0.0).astype(jnp.bfloat16)
+        later, earlier = narrow(factors.within_documents(where(upper, 1.0))), ones_before(row_indices())
         d_carry = per_column(load_per_column(self.x.back.d_carry.at[*self.here, i]))
         dg = matmul((later, work[0]), (later, work[1]), (earlier, work[2]), onto=d_carry)
 
         # The diagonal has no decay. Kept out of the rounds, it cannot drown the gate's gradient in rounding errors.
-        diagonal = per_row(jnp.sum(keep(rows() == columns(), shared.pairs[Q].wide()), 1))
+        undecayed = per_row(diagonal(shared.pairs[Q].wide()))
         totals = []
         for which, d, scale in ((Q, dq, factors.q_scale()), (K, dk, factors.norm(K))):
-            d = (d + diagonal * self._scaled(1 - which)) * per_row(scale)
+            d = (d + undecayed * self._scaled(1 - which)) * per_row(scale)
             shared.work[2 * i + which].store(d)
             totals.append(along[which] + jnp.sum(d * self._key(which), 1) if plan.options.qk_l2norm else along[which])
         if not plan.options.qk_l2norm:
@@ -201,24 +198,18 @@ class _Chunk:
         (dq, dk, d_sum), this = sums, Round(index, level)
         later_q, earlier_k, later_k = self.work
         later, earlier = (narrow(factor) for factor in this.factors(self.shared.log_decay[0]))
-        later_q.store(self._scaled(Q) * widen(later))
-        earlier_k.store(self._scaled(K) * widen(earlier))
-        if plan.delta:
-            later_k.store(self._scaled(K) * widen(later))
-        plgpu.commit_smem()
-
-        def served(side: Array) -> Array:
-            return narrow(jnp.where(self.factors.same_document(this.pairs() & side), 1.0, 0.0))
+        roles = (later_q, Q, later), (earlier_k, K, earlier), (later_k, K, later)
+        publish(*((tile, narrow(self._scaled(n) * widen(factor))) for tile, n, factor in roles[: 2 + plan.delta]))
 
         # Both ends of a pair add the same rounded product to `d_sum`, so it cancels outside the tokens between them.
-        below = served(rows() > columns())
-        d = matmul((below * pairs[Q].load(), earlier_k))
+        before = this.earlier()
+        d = matmul((before * pairs[Q].load(), earlier_k))
         dq, d_sum = dq + d * widen(later), d_sum + d * later_q.wide()
         if plan.delta:
-            d = matmul((below * pairs[K].load(), earlier_k))
+            d = matmul((before * pairs[K].load(), earlier_k))
             dk, d_sum = dk + d * widen(later), d_sum + d * later_k.wide()
-        above = served(rows() < columns())
-        d = matmul(*((above * pairs[n].load(), keys) for n, keys in enumerate((later_q, later_k)[: 1 + plan.delta])))
+        after = this.later()
+        d = matmul(*((after * pairs[n].load(), keys) for n, keys in enumerate((later_q, later_k)[: 1 + plan.delta])))
         return dq, dk + d * widen(earlier), d_sum - d * earlier_k.wide()
 
     def _write_gate(self, i: Array, dg: Array) -> None:

@@ -4,18 +4,19 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lax_linear.pallas_kernels import pieces
-from lax_linear.pallas_kernels.chunks import CHUNK
-from lax_linear.pallas_kernels.decay import MIN_LOG_DECAY, RawDecay
+from lax_linear.pallas_kernels.decay import RawDecay
 from lax_linear.pallas_kernels.mosaic.backend import TILE, unavailable
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gradients import ChannelGradients, channel_gradients
-from lax_linear.pallas_kernels.mosaic.linear.factors import MIN_BETA
-from lax_linear.pallas_kernels.mosaic.linear.layout import DOCUMENT, GATE, Chunking, Layout, TokenOutput
+from lax_linear.pallas_kernels.mosaic.linear.joining import incoming_states
+from lax_linear.pallas_kernels.mosaic.linear.layout import Chunking, Layout, TokenOutput
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import Reversed, reverse_scan
+from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
+from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import reverse_scan
+from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scan
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores, chunk_scores
 from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys
@@ -47,13 +48,13 @@ def unsupported(x: Operands, target: Target) -> str | None:
 
 def forward(x: Operands, packing: Packing, options: Options, *, for_gradients: bool) -> tuple[Array, Array, Any]:
     plan, chunking = _set_up(x, packing, options)
-    layout, (q, k, v) = chunking.layout(plan, x), map(_flat, x[:3])
-    scores = chunk_scores(plan, q, k, _channel_gate(x), layout)
-    keys, initial, transition = _keys(plan, x, scores, layout), x.state, None
+    layout, (q, k, v) = chunking.layout(plan), map(_flat, x[:3])
+    scores = chunk_scores(plan, q, k, _channel_gate(x), _token_scalars(x, chunking), layout)
+    keys, initial, transition = _keys(x, chunking, scores, layout), x.state, None
     if plan.pieces > 1:
-        transition = _transitions(plan, keys)
-        offset = scan(plan, keys, v, None, outputs=False, keep=False).final
-        initial = pieces.incoming_states(plan.pieces, transition, offset, x.state)
+        alone = scan(plan, keys, v, None, outputs=False, keep=False)
+        transition = _delta_transitions(plan, keys) if plan.delta else alone.decay
+        initial = incoming_states(plan, transition, alone.final, x.state, reverse=False)
     scanned = scan(plan, keys, v, initial, outputs=True, keep=for_gradients)
     residuals = Residuals(layout, scores, scanned._replace(final=None, o=None), transition) if for_gradients else None
     return chunking.join_tails(scanned.o, x.v.shape), scanned.final[plan.pieces - 1 :: plan.pieces], residuals
@@ -63,21 +64,24 @@ def backward(
     x: Operands, packing: Packing, options: Options, saved: Residuals, do: Array, d_final: Array | None
 ) -> Operands:
     plan, chunking = _set_up(x, packing, options)
-    keys, v, do = _keys(plan, x, saved.scores, saved.layout), _flat(x.v), _flat(do)
+    keys, v, do = _keys(x, chunking, saved.scores, saved.layout), _flat(x.v), _flat(do)
     if saved.transition is not None:
         offset = reverse_scan(plan, keys, v, None, do, None).d_initial
-        d_final = pieces.incoming_states(plan.pieces, saved.transition, offset, d_final, reverse=True)
+        d_final = incoming_states(plan, saved.transition, offset, d_final, reverse=True)
+    elif pieces.leaves_half_idle(plan.sequences * plan.heads, plan.run_chunks):
+        # Two halves need no transition: a light scan over the second gives the gradient that the first ends with.
+        runs = chunking.runs(2)
+        middle = reverse_scan(plan, _with_runs(keys, runs[1::2]), v, None, do, d_final).d_initial
+        ends = jnp.stack([middle, jnp.zeros_like(middle) if d_final is None else d_final], 1)
+        plan, keys, d_final = dataclasses.replace(plan, pieces=2), _with_runs(keys, runs), lax.collapse(ends, 0, 2)
     back = reverse_scan(plan, keys, v, saved.scanned, do, d_final)
     d: Reversed | ChannelGradients = back
     if gate := _channel_gate(x):
         d = channel_gradients(plan, _flat(x.q), _flat(x.k), gate, saved.scores, back, saved.layout)
         dg = _channel_gate_gradient(x, chunking, d)
     else:
-        dg = _scalar_gate_gradient(x.gate, chunking, back)
-    d_beta = None
-    if x.beta is not None:
-        d_beta = chunking.join(back.z_u.sum(2).mT) / jnp.maximum(x.beta.astype(jnp.float32), MIN_BETA)
-        d_beta = packing.keep_valid(d_beta).astype(x.beta.dtype)
+        dg = _scalar_gate_gradient(x, chunking, back, keys.layout)
+    d_beta = None if x.beta is None else packing.keep_valid(chunking.join(back.d_beta)).astype(x.beta.dtype)
 
     def per_key_head(written: TokenOutput) -> Array:
         grouped = chunking.join_tails(written, (*x.q.shape[:3], plan.group, x.q.shape[3]))
@@ -92,12 +96,13 @@ def backward(
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
     (batch, length, key_heads, key_dim), (heads, value_dim) = x.q.shape, x.v.shape[2:]
     chunking, own_states = Chunking(packing, batch, length), packing.boundaries is not None
+    chunks, sequences = chunking.table.start.shape[0], packing.num_states(batch)
     plan = Plan(
         options=options,
         tokens=batch * length,
-        chunks=chunking.table.start.shape[0],
-        sequences=packing.num_states(batch),
-        pieces=1 if own_states else pieces.count_pieces(batch * heads, -(-length // CHUNK)),
+        chunks=chunks,
+        sequences=sequences,
+        pieces=pieces.count_pieces(sequences * heads, chunks // sequences),
         heads=heads,
         group=heads // key_heads,
         key_tiles=key_dim // TILE,
@@ -116,40 +121,43 @@ def _flat(a: Array) -> Array:
     return a.reshape(a.shape[0] * a.shape[1], -1)
 
 
+def _raw_parameters(g: Array | RawDecay) -> tuple[Array | None, Array | None]:
+    """The rate and the bias."""
+    if not isinstance(g, RawDecay):
+        return None, None
+    return jnp.exp(g.a_log.astype(jnp.float32)), None if g.dt_bias is None else g.dt_bias.astype(jnp.float32).ravel()
+
+
 def _channel_gate(x: Operands) -> ChannelGate | None:
+    return ChannelGate(_flat(x.gate), *_raw_parameters(x.g)) if x.per_channel else None
+
+
+def _token_scalars(x: Operands, chunking: Chunking) -> TokenScalars:
+    beta = None if x.beta is None else chunking.split(x.beta.astype(jnp.float32) if x.beta.itemsize > 4 else x.beta)
+    return TokenScalars(beta) if x.per_channel else TokenScalars(beta, chunking.split(x.gate), *_raw_parameters(x.g))
+
+
+def _keys(x: Operands, chunking: Chunking, scores: Scores, layout: Layout) -> Keys:
+    q, k = (None if x.per_channel else _flat(a) for a in (x.q, x.k))
+    return Keys(q, k, scores, _token_scalars(x, chunking), layout)
+
+
+def _with_runs(keys: Keys, runs: Array) -> Keys:
+    return keys._replace(layout=keys.layout._replace(runs=runs))
+
+
+def _delta_transitions(plan: Plan, keys: Keys) -> Array:
+    return scan(
+        dataclasses.replace(plan, value_tiles=plan.key_tiles), keys, None, None, outputs=False, keep=False
+    ).final
+
+
+def _scalar_gate_gradient(x: Operands, chunking: Chunking, back: Reversed, layout: Layout) -> Array | RawDecay:
+    dx = chunking.join(back.d_gate)
     if not isinstance(x.g, RawDecay):
-        return ChannelGate(_flat(x.g)) if x.per_channel else None
-    bias = None if x.g.dt_bias is None else x.g.dt_bias.astype(jnp.float32).ravel()
-    return ChannelGate(_flat(x.g.x), jnp.exp(x.g.a_log.astype(jnp.float32)), bias)
-
-
-def _keys(plan: Plan, x: Operands, scores: Scores, layout: Layout) -> Keys:
-    return Keys(None, None, scores, layout) if plan.per_channel else Keys(_flat(x.q), _flat(x.k), scores, layout)
-
-
-def _transitions(plan: Plan, keys: Keys) -> Array:
-    if plan.delta:
-        square = dataclasses.replace(plan, value_tiles=plan.key_tiles)
-        identity = jnp.broadcast_to(jnp.eye(plan.key_tiles * TILE, dtype=jnp.float32), square.states().shape)
-        return scan(square, keys, None, identity, outputs=False, keep=False).final
-    last = keys.layout.scalars[..., -1:]
-    carry = (
-        keys.scores.carry if plan.per_channel else jnp.where(last[:, :, DOCUMENT] == 0, jnp.exp2(last[:, :, GATE]), 0.0)
-    )
-    return pieces.diagonal_transitions(
-        plan.pieces, carry.reshape(plan.sequences, plan.chunks // plan.sequences, plan.heads, -1)
-    )
-
-
-def _scalar_gate_gradient(g: Array, chunking: Chunking, back: Reversed) -> Array:
-    """Spreads the gradients of the sums of log decays over their tokens, within each document."""
-    token, documents = jnp.arange(CHUNK), chunking.documents()
-    later = (token[None] >= token[:, None])[None, None]
-    terms = jnp.where(later, back.d_from_start.sum(2)[:, :, None], back.d_to_end.sum(2)[:, :, None])
-    if documents is not None:
-        terms = jnp.where((documents[:, None] == documents[:, :, None])[:, None], terms, 0.0)
-    dg = chunking.join((terms.sum(3) + back.d_carry.sum((2, 3))[..., None]).mT)
-    return jnp.where(g < MIN_LOG_DECAY, 0.0, dg).astype(g.dtype)
+        return dx
+    d_a_log, d_bias = jnp.where(layout.runs[:, 1, None, None, None] > 0, back.d_raw, 0.0).sum((0, 3)).T
+    return _raw_gradient(x.g, dx, d_a_log, d_bias)
 
 
 def _channel_gate_gradient(x: Operands, chunking: Chunking, d: ChannelGradients) -> Array | RawDecay:
@@ -159,5 +167,9 @@ def _channel_gate_gradient(x: Operands, chunking: Chunking, d: ChannelGradients)
     # Spare chunks write nothing.
     used = (chunking.table.size > 0)[:, None, None, None]
     d_a_log, d_bias = (jnp.where(used, a, 0.0).sum(0).reshape(x.gate.shape[2:]) for a in (d.d_a_log, d.d_bias))
-    d_dt_bias = None if x.g.dt_bias is None else d_bias.astype(x.g.dt_bias.dtype)
-    return RawDecay(dx, d_a_log.sum(1).astype(x.g.a_log.dtype), d_dt_bias, x.g.lower_bound)
+    return _raw_gradient(x.g, dx, d_a_log.sum(1), d_bias)
+
+
+def _raw_gradient(g: RawDecay, dx: Array, d_a_log: Array, d_bias: Array) -> RawDecay:
+    d_dt_bias = None if g.dt_bias is None else d_bias.astype(g.dt_bias.dtype)
+    return RawDecay(dx, d_a_log.astype(g.a_log.dtype), d_dt_bias, g.lower_bound)

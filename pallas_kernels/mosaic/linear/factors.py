@@ -1,24 +1,29 @@
 """The per-token factors of one chunk and head: a scalar gate's decays, the l2 norms, beta and the documents."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from lax_linear.pallas_kernels.chunks import CHUNK
-from lax_linear.pallas_kernels.mosaic.backend import (
-    Ref,
-    columns,
+from lax_linear.pallas_kernels.mosaic.backend import Ref
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.registers import (
+    above,
+    below,
     keep,
     load_per_column,
     load_per_row,
+    lower,
     per_column,
     per_row,
     row_zeros,
-    rows,
+    upper,
+    where,
 )
-from lax_linear.pallas_kernels.mosaic.linear.layout import BETA, DOCUMENT, GATE
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 
 Q, K = 0, 1  # the rows of the norms
+DOCUMENT, BETA, GATE = range(3)  # the rows of the scalars; the last is a scalar gate's running sum in base 2
 
 # Beta's gradient is z·u / beta, so the forward pass never lets beta reach zero.
 MIN_BETA = 2.0**-60
@@ -36,7 +41,7 @@ class Factors:
     def nonzero_beta(self) -> Array:
         return jnp.maximum(self.beta(), MIN_BETA)
 
-    def norm(self, which: int) -> Array:
+    def norm(self, which: Array | int) -> Array:
         return row_zeros() + 1.0 if self.norms is None else load_per_row(self.norms.at[which])
 
     def q_scale(self) -> Array:
@@ -54,11 +59,11 @@ class Factors:
         """`factor` if the incoming state reaches the outgoing one."""
         return factor * jnp.where(self._last(DOCUMENT) == 0, 1.0, 0.0) if self.plan.shares_chunks else factor
 
-    def same_document(self, pairs: Array) -> Array:
-        """The condition `pairs`, where both tokens are in one document."""
+    def within_documents(self, pairs: Array) -> Array:
+        """`pairs`, with zeros where the two tokens are in different documents."""
         if not self.plan.shares_chunks:
             return pairs
-        return pairs & (per_row(self._documents()) == per_column(load_per_column(self.scalars.at[DOCUMENT])))
+        return keep(per_row(self._documents()) == per_column(load_per_column(self.scalars.at[DOCUMENT])), pairs)
 
     def q_read(self) -> Array:
         return self.reading(self.q_scale() * jnp.exp2(self._gate()))
@@ -72,22 +77,19 @@ class Factors:
     def carry(self) -> Array:
         return self.carrying(jnp.exp2(row_zeros() + self._last(GATE)))
 
-    def normalised(self, products: Array, reader: int, *, transposed: bool = False) -> Array:
+    def normalised(self, products: Array, reader: Array | int, *, transposed: bool = False, sign: Any = 1.0) -> Array:
         """Products of q or k (`reader`, along rows unless transposed) with k, scaled as their factors would be."""
+        scale = jnp.where(reader == Q, self.plan.options.scale, 1.0).astype(jnp.float32) * sign
         if self.norms is None:
-            return products * self.plan.options.scale if reader == Q else products
+            return products * scale
         row, column = (K, reader) if transposed else (reader, K)
-        scale = self.plan.options.scale if reader == Q else 1.0
         return products * per_row(self.norm(row) * scale) * per_column(load_per_column(self.norms.at[column]))
 
     def decayed(self, products: Array, *, diagonal: bool, transposed: bool = False) -> Array:
         """Products of a later token (along rows unless transposed) and an earlier one, times the decay between."""
-        sums = per_row(self._gate()), per_column(load_per_column(self.scalars.at[GATE]))
-        (later_sum, earlier_sum), (later, earlier) = (
-            pair[::-1] if transposed else pair for pair in (sums, (rows(), columns()))
-        )
-        visible = self.same_document(later >= earlier if diagonal else later > earlier)
-        return keep(visible, products * jnp.exp2(later_sum - earlier_sum))
+        row, column = per_row(self._gate()), per_column(load_per_column(self.scalars.at[GATE]))
+        visible = (upper if diagonal else above) if transposed else (lower if diagonal else below)
+        return self.within_documents(where(visible, products * jnp.exp2(column - row if transposed else row - column)))
 
     def _gate(self) -> Array:
         return load_per_row(self.scalars.at[GATE])

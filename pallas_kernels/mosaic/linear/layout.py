@@ -1,4 +1,4 @@
-"""Where the tokens of each chunk are, and the per-token numbers that every pass reads.
+"""Where the tokens of each chunk are.
 
 Token arrays are flat, [B·T,heads·channels]. A copy always moves a whole chunk, so a sequence's short last chunk is
 written to a buffer of tails, which `join_tails` puts in place afterwards.
@@ -13,19 +13,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import CHUNK, ChunkTable, chunk_documents, chunk_table, split_chunks
-from lax_linear.pallas_kernels.decay import LOG2_E, clamp_log_decay
-from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, Tiles, plgpu
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.pipeline import Skipped
-from lax_linear.pallas_kernels.operands import Operands
+from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 from lax_linear.pallas_kernels.packing import Packing
-
-# The rows of `Layout.scalars`.
-BETA, DOCUMENT, GATE = range(3)
 
 
 class Layout(NamedTuple):
-    scalars: Any  # [chunks,HV,2 or 3,CHUNK]: beta, `chunk_documents`, and a scalar gate's running sum in base 2
+    documents: Any  # [chunks,1,CHUNK] float32: `chunk_documents`, where documents share chunks
     runs: Any  # [runs,4]: first chunk, number of chunks, first token and end token of each scan
     chunks: Any  # [chunks,3]: first token, size and sequence; None when all chunks are whole
     valid: Any  # [chunks,CHUNK] int32, and
@@ -73,21 +69,11 @@ class Chunking:
         offset = jnp.arange(CHUNK, dtype=jnp.int32)[None]
         return jnp.where(offset < size[:, None], start[:, None] + offset, self.batch * self.length)
 
-    def documents(self) -> Array | None:
-        """[chunks,CHUNK], where documents share chunks."""
-        if self.packing.documents is None or self.packing.boundaries is not None:
-            return None
-        return chunk_documents(self.packing.documents).reshape(-1, CHUNK)
-
-    def layout(self, plan: Plan, x: Operands) -> Layout:
-        zeros = jnp.zeros((plan.chunks, plan.heads, CHUNK), jnp.float32)
-        documents = self.documents()
-        scalars = [
-            zeros if x.beta is None else self.split(self.packing.keep_valid(x.beta).astype(jnp.float32)).mT,
-            zeros if documents is None else zeros + documents[:, None].astype(jnp.float32),
-        ]
-        if not plan.per_channel:
-            scalars.append(jnp.cumsum(self.split(clamp_log_decay(x.gate.astype(jnp.float32))).mT * LOG2_E, 2))
+    def layout(self, plan: Plan) -> Layout:
+        documents = None
+        if plan.shares_chunks:
+            assert self.packing.documents is not None
+            documents = chunk_documents(self.packing.documents).reshape(-1, 1, CHUNK).astype(jnp.float32)
         valid = skips = None
         if plan.skips:
             tokens = jnp.ones((self.batch, self.length), bool) if self.packing.valid is None else self.packing.valid
@@ -95,9 +81,9 @@ class Chunking:
             skips = 1 - valid.min(1)
         table = self.table
         chunks = jnp.stack([table.start, table.size, table.sequence], 1) if plan.ragged else None
-        return Layout(jnp.stack(scalars, 2), self._runs(plan.pieces), chunks, valid, skips)
+        return Layout(documents, self.runs(plan.pieces), chunks, valid, skips)
 
-    def _runs(self, pieces: int) -> Array:
+    def runs(self, pieces: int) -> Array:
         first, count = self.table.first[:-1, None], jnp.diff(self.table.first)[:, None]
         most = (count + pieces - 1) // pieces
         offset = jnp.arange(pieces, dtype=jnp.int32)[None] * most

@@ -28,6 +28,11 @@ class Plan:
     skips: bool  # some chunks may hold tokens that do not count, a short chunk's overhang included
     shares_chunks: bool  # some chunks may hold several documents
 
+    @property
+    def run_chunks(self) -> int:
+        """The mean length of a scan."""
+        return self.chunks // (self.sequences * self.pieces)
+
     def temporary(self, *tiles: int) -> jax.ShapeDtypeStruct:
         """Tiles for each chunk and head."""
         return jax.ShapeDtypeStruct((self.chunks, self.heads, *tiles, TILE, TILE), jnp.bfloat16)

@@ -11,31 +11,28 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E
-from lax_linear.pallas_kernels.mosaic.backend import (
-    Ref,
-    TileArray,
-    Tiles,
-    columns,
-    keep,
-    launch,
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, launch, plgpu, repeat
+from lax_linear.pallas_kernels.mosaic.linear import channel_gate
+from lax_linear.pallas_kernels.mosaic.linear.activation import clamped
+from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
+from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, Factors, K, Q
+from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, chunk_window, key_head
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
+from lax_linear.pallas_kernels.mosaic.pipeline import Copy
+from lax_linear.pallas_kernels.mosaic.registers import (
+    below,
     load_per_column,
-    matmul,
-    matmuls,
+    lower,
     narrow,
     per_column,
     per_row,
-    plgpu,
-    repeat,
     row_zeros,
-    rows,
+    where,
+    widen,
     zeros,
 )
-from lax_linear.pallas_kernels.mosaic.linear import channel_gate
-from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
-from lax_linear.pallas_kernels.mosaic.linear.factors import MIN_BETA, Factors, K, Q
-from lax_linear.pallas_kernels.mosaic.linear.layout import BETA, Layout, Window, chunk_window, key_head
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.pipeline import Copy
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, matmul, publish, results
 from lax_linear.pallas_kernels.operands import L2NORM_EPS
 
 
@@ -53,7 +50,9 @@ class Scores(NamedTuple):
     levels: Any = None  # `block_level` of each key tile
 
 
-def chunk_scores(plan: Plan, q: Array, k: Array, gate: ChannelGate | None, layout: Layout) -> Scores:
+def chunk_scores(
+    plan: Plan, q: Array, k: Array, gate: ChannelGate | None, scalars: TokenScalars, layout: Layout
+) -> Scores:
     l2norm = plan.options.qk_l2norm
     outputs = Scores(plan.vectors(2) if l2norm else None, plan.temporary(2) if plan.delta else None)
     if gate is not None:
@@ -76,15 +75,16 @@ def chunk_scores(plan: Plan, q: Array, k: Array, gate: ChannelGate | None, layou
         "fine": TileArray((2,), jnp.float16),
         "work": TileArray((2 if plan.per_channel else 1,)),
         "norms": plgpu.SMEM(outputs.norms.shape[2:], jnp.float32) if l2norm else None,
+        "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
         "loaded": plgpu.Barrier(num_arrivals=plan.key_tiles * (1 + needs_q + (0 if gate is None else gate.parts))),
     }
-    inputs = (q if needs_q else None, k, gate, layout)
+    inputs = (q if needs_q else None, k, gate, scalars, layout)
     grid = (plan.chunks, plan.heads)
     return launch(functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_scores", grid=grid)
 
 
 def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
-    q, k, gate, layout = inputs
+    q, k, gate, scalars, layout = inputs
     window, here = chunk_window(layout, chunk), (chunk, head)
 
     @pl.when(window.size > 0)
@@ -96,7 +96,9 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
                 copies += gate.copies(window, head * plan.key_tiles + i, shared.gate[i])
             for copy in copies:
                 copy.start(shared.loaded)
-        factors, valid = Factors(plan, layout.scalars.at[here], shared.norms), valid_rows(layout, window)
+        if plan.delta or plan.per_channel:
+            write_scalars(plan, fetch_scalars(scalars, layout, chunk, head), shared.scalars)
+        factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(layout, window)
         plgpu.barrier_wait(shared.loaded)
         if skipped := window.skipped(layout):
             tiles = [a[i] for a in (shared.q, shared.k) if a is not None for i in range(plan.key_tiles)]
@@ -129,21 +131,19 @@ def _channel_scores(
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
         q, k = shared.q[i], shared.k[i]
         g = channel_gate.activate(plan, gate, shared.gate[i], head, head * plan.key_tiles + i, valid).g
-        g = channel_gate.clamped(g)
+        g = clamped(g)
         out.levels[*here, i] = level = channel_gate.block_level(g)
         out.carry[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
-        log_decay.store(g * LOG2_E)
-        plgpu.commit_smem()
+        publish((log_decay, g * LOG2_E))
 
         def add_round(index: Array, pairs: list[Array]) -> list[Array]:
             this = Round(index, level)
             later, earlier = this.factors(log_decay)
-            earlier_keys.store(k.wide() * earlier)
-            readers = [(a.wide() * later).astype(jnp.bfloat16) for a in (q, k)[: len(pairs)]]
-            plgpu.commit_smem()
-            products = matmuls(*([(reader, earlier_keys.T)] for reader in readers))
+            publish((earlier_keys, k.wide() * earlier))
+            readers = [narrow(a.wide() * later) for a in (q, k)[: len(pairs)]]
+            products = results([Sum((reader, earlier_keys.T)) for reader in readers])
             served = this.pairs()
-            return [total + keep(served, product) for total, product in zip(pairs, products, strict=True)]
+            return [jnp.where(served, total + product, total) for total, product in zip(pairs, products, strict=True)]
 
         pairs = repeat(level - 1, LEVELS, add_round, pairs)
         from_start = channel_gate.from_start(log_decay)
@@ -159,10 +159,9 @@ def _channel_scores(
         return pairs
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
-    shared.work[0].store(keep(factors.same_document(rows() >= columns()), factors.normalised(pairs[0], Q)))
-    plgpu.commit_smem()
+    publish((shared.work[0], factors.within_documents(where(lower, factors.normalised(pairs[0], Q)))))
     plgpu.copy_smem_to_gmem(shared.work[0].plain, out.qk.at[here])
-    return keep(factors.same_document(rows() > columns()), factors.normalised(pairs[1], K)) if plan.delta else None
+    return factors.within_documents(where(below, factors.normalised(pairs[1], K))) if plan.delta else None
 
 
 def _inverse(kk: Array, factors: Factors, fine: Tiles) -> Array:
@@ -171,30 +170,36 @@ def _inverse(kk: Array, factors: Factors, fine: Tiles) -> Array:
     It is carried as the X of I − beta·X, so that the rows of tiny betas keep their digits in float16 products.
     Joining two blocks adds (I − X·beta)·kk·(I − beta·X) below the diagonal.
     """
-    row_beta = per_row(factors.nonzero_beta())
-    column_beta = per_column(jnp.maximum(load_per_column(factors.scalars.at[BETA]), MIN_BETA))
-    distance = rows() ^ columns()
+    factors.scalars[BETA] = beta = factors.nonzero_beta()
+    row_beta = per_row(-beta)
 
-    def from_identity(x: Array) -> Array:
-        return jnp.where(rows() == columns(), 1.0, -x)
+    def from_identity(beta: Array, x: Array, level: int) -> Array:
+        # The inner pattern changes no value. It tells the compiler which products it can leave out.
+        inside = where(lambda row, column: _may_share_block(row, column, level), beta * x)
+        return where(lambda row, column: row - column == 0, 1.0, inside)
 
     fine[1].store(kk)
-    x = keep(distance == 1, kk)
+    x = where(functools.partial(_joined_at, 0), kk)
     for level in range(1, LEVELS):
-        fine[0].store(from_identity(row_beta * x))
-        plgpu.commit_smem()
+        publish((fine[0], from_identity(row_beta, x, level)))
+        column_beta = per_column(-load_per_column(factors.scalars.at[BETA]))
         # Both outer factors are block diagonal, so each block of the product comes from the same block of kk.
-        left = matmul((from_identity(x * column_beta).astype(jnp.float16), fine[1]))
-        x = jnp.where(distance >> level == 1, matmul((left.astype(jnp.float16), fine[0])), x)
-    return from_identity(row_beta * x)
+        left = matmul((narrow(from_identity(column_beta, x, level), jnp.float16), fine[1]))
+        x = where(functools.partial(_joined_at, level), matmul((narrow(left, jnp.float16), fine[0])), x)
+    return from_identity(row_beta, x, LEVELS)
+
+
+def _joined_at(level: int, row: Any, column: Any) -> Any:
+    return ((row ^ column) & (TILE - 2**level)) == 2**level
+
+
+def _may_share_block(row: Any, column: Any, level: int) -> Any:
+    return ((row ^ column) & (8 if level <= 3 else 0)) == 0
 
 
 def _write_inverse(inverse: Array, shared: SimpleNamespace, out: Ref) -> None:
-    high = narrow(inverse)
+    high, buffers = narrow(inverse), (shared.k[0], shared.work[0])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    buffers = shared.k[0], shared.work[0]
-    for buffer, part in zip(buffers, (high, inverse - high.astype(jnp.float32)), strict=True):
-        buffer.store(part)
-    plgpu.commit_smem()
+    publish(*zip(buffers, (high, inverse - widen(high)), strict=True))
     for index, buffer in enumerate(buffers):
         plgpu.copy_smem_to_gmem(buffer.plain, out.at[index])

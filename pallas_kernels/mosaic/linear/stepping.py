@@ -1,8 +1,11 @@
 """What the forward and the backward scan share: a chunk's keys and factors in shared memory, and the state.
 
-A block scans one head. Each of its warpgroups holds 64 value channels of the state in registers, as [K,64].
+A block scans one head, or one tile of its value channels where there are too few heads to fill the GPU. Each of its
+warpgroups holds 64 value channels of the state in registers, as [K,64].
 """
 
+import math
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,24 +13,26 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import (
-    TILE,
-    Ref,
-    TileArray,
-    Tiles,
-    load_per_row,
-    load_tile,
-    per_row,
-    plgpu,
-    zeros,
-)
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, key_head
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
-from lax_linear.pallas_kernels.mosaic.pipeline import Copy
+from lax_linear.pallas_kernels.mosaic.pipeline import Chores, Copy, Feed
+from lax_linear.pallas_kernels.mosaic.registers import (
+    load_per_row,
+    load_tile,
+    per_row,
+    zeros,
+)
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles
+from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
+
+# The buffers that copies fill.
+TILES, VECTORS = ("k", "k_read", "q", "qk", "inverse"), ("carry", "norms")
 
 
 class Keys(NamedTuple):
@@ -36,6 +41,7 @@ class Keys(NamedTuple):
     q: Any
     k: Any
     scores: Scores
+    scalars: TokenScalars
     layout: Layout
 
     def _temporaries(self) -> dict[str, Any]:
@@ -51,40 +57,59 @@ class Keys(NamedTuple):
         return {name: a for name, a in named.items() if a is not None}
 
     def _vectors(self) -> dict[str, Any]:
-        named = {"scalars": self.layout.scalars, "carry": self.scores.carry}
-        if self.k is not None:
-            named["norms"] = self.scores.norms
+        named = {"carry": self.scores.carry, "norms": None if self.k is None else self.scores.norms}
         return {name: a for name, a in named.items() if a is not None}
 
     def _raw(self) -> dict[str, Any]:
         return {name: a for name, a in (("q", self.q), ("k", self.k)) if a is not None}
 
-    def buffers(self, plan: Plan, tile_slots: int) -> dict[str, Any]:
-        buffers: dict[str, Any] = dict.fromkeys(("q", "k_read", "inverse", "qk", "carry", "norms"))
+    def buffers(self, plan: Plan, tile_slots: int, vector_slots: int) -> dict[str, Any]:
+        buffers: dict[str, Any] = dict.fromkeys((*TILES, *VECTORS))
         buffers |= {name: TileArray((tile_slots, plan.key_tiles)) for name in self._raw()}
         buffers |= {name: TileArray((tile_slots, *a.shape[2:-2])) for name, a in self._temporaries().items()}
-        return buffers | {name: plgpu.SMEM((2, *a.shape[2:]), a.dtype) for name, a in self._vectors().items()}
+        buffers |= {name: plgpu.SMEM((vector_slots, *a.shape[2:]), a.dtype) for name, a in self._vectors().items()}
+        return buffers | {"scalars": plgpu.SMEM((vector_slots, count_rows(plan), TILE), jnp.float32)}
 
-    def count_tile_copies(self, plan: Plan) -> int:
-        return len(self._raw()) * plan.key_tiles + len(self._temporaries())
+    def count_tiles(self, plan: Plan) -> int:
+        return len(self._raw()) * plan.key_tiles + sum(math.prod(a.shape[2:-2]) for a in self._temporaries().values())
 
-    def count_vector_copies(self) -> int:
-        return len(self._vectors())
+    def count_copies(self, plan: Plan, names: Collection[str]) -> int:
+        counts = dict.fromkeys(self._temporaries() | self._vectors(), 1) | dict.fromkeys(self._raw(), plan.key_tiles)
+        return sum(count for name, count in counts.items() if name in names)
 
-    def tile_copies(self, plan: Plan, shared: SimpleNamespace, slot: Any, window: Window, head: Array) -> list[Copy]:
-        copies = [
-            Copy(a.at[window.chunk, head], getattr(shared, name)[slot]) for name, a in self._temporaries().items()
-        ]
-        for name, a in self._raw().items():
-            copies += token_copies(a, getattr(shared, name)[slot], plan.key_tiles, window, key_head(plan, head))
+    def copies(
+        self, plan: Plan, names: Collection[str], shared: SimpleNamespace, slot: Any, window: Window, head: Array
+    ) -> list[Copy]:
+        copies = []
+        for name in names:
+            buffer = getattr(shared, name)
+            if name in self._raw():
+                first = key_head(plan, head) * plan.key_tiles
+                copies += token_copies(self._raw()[name], buffer[slot], window, first, plan.key_tiles)
+            elif name in self._temporaries():
+                copies.append(Copy(self._temporaries()[name].at[window.chunk, head], buffer[slot]))
+            elif name in self._vectors():
+                copies.append(Copy(self._vectors()[name].at[window.chunk, head], buffer.at[slot]))
         return copies
 
-    def vector_copies(self, shared: SimpleNamespace, slot: Array, window: Window, head: Array) -> list[Copy]:
-        return [Copy(a.at[window.chunk, head], getattr(shared, name).at[slot]) for name, a in self._vectors().items()]
+    def chores(
+        self, plan: Plan, shared: SimpleNamespace, feed: Feed, window: Callable[[Array], Window], head: Array
+    ) -> Chores:
+        def fetch(step: Array) -> Any:
+            chunk = jnp.clip(window(step).chunk, jnp.int32(0), jnp.int32(plan.chunks - 1))
+            return fetch_scalars(self.scalars, self.layout, chunk, head)
+
+        return Chores(fetch, lambda step, fetched: write_scalars(plan, fetched, shared.scalars.at[feed.slot(step)]))
 
 
-def token_copies(ref: Ref, buffer: Tiles, tiles: int, window: Window, head: Array) -> list[Copy]:
-    return [Copy(window.source(ref, head * tiles + i), buffer[i], has_skipped_rows=True) for i in range(tiles)]
+def token_copies(ref: Ref, buffer: Tiles, window: Window, first: Array, tiles: int) -> list[Copy]:
+    """`first` counts tiles across all heads."""
+    return [Copy(window.source(ref, first + i), buffer[i], has_skipped_rows=True) for i in range(tiles)]
+
+
+def value_blocks(plan: Plan) -> int:
+    """How many blocks share the value tiles of a head, in a scan that keeps them apart."""
+    return plan.value_tiles if leaves_half_idle(plan.sequences * plan.pieces * plan.heads, plan.run_chunks) else 1
 
 
 class Step:

@@ -1,0 +1,62 @@
+"""`pieces.incoming_states` in one launch."""
+
+import functools
+from types import SimpleNamespace
+
+from jax import Array
+from jax.experimental import pallas as pl
+
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, launch, repeat
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.stepping import State, read_state, write_state
+from lax_linear.pallas_kernels.mosaic.registers import load_per_row, load_tile, narrow, per_row, widen
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results
+
+
+def incoming_states(plan: Plan, transition: Array, offset: Array, start: Array | None, *, reverse: bool) -> Array:
+    """`transition` is [runs,HV,K,K] under the delta rule, and otherwise its diagonal as [runs,HV,key tile,TILE]."""
+    shared = {"matrix": TileArray((plan.key_tiles, plan.key_tiles, 2)), "state": TileArray((plan.key_tiles, 2))}
+    return launch(
+        functools.partial(_kernel, plan, reverse),
+        (transition, offset, start),
+        plan.states(),
+        shared if plan.delta else {},
+        name="linear_attention_join",
+        grid=(plan.sequences, plan.heads, plan.value_tiles),
+    )
+
+
+def _kernel(plan: Plan, reverse: bool, inputs: tuple, out: Ref, shared: SimpleNamespace, *place: Array) -> None:
+    (transition, offset, start), (sequence, head, tile), keys = inputs, place, range(plan.key_tiles)
+
+    def run(step: Array | int) -> Array:
+        return sequence * plan.pieces + (plan.pieces - 1 - step if reverse else step)
+
+    def terms(i: int) -> list:
+        """Two 16-bit parts of each factor keep 16 bits of the product."""
+        parts = [(j, a, b) for j in keys for a, b in ((0, 0), (0, 1), (1, 0))]
+        return [
+            (shared.matrix[j, i, a].T if reverse else shared.matrix[i, j, a], shared.state[j, b]) for j, a, b in parts
+        ]
+
+    def through(step: Array, state: State) -> State:
+        write_state(out, run(step), head, tile, state)
+        added, matrix = read_state(plan, offset, run(step), head, tile), transition.at[run(step), head]
+        if not plan.delta:
+            return [added[i] + state[i] * per_row(load_per_row(matrix.at[i])) for i in keys]
+        blocks = {
+            (i, j): load_tile(matrix.at[pl.ds(i * TILE, TILE), pl.ds(j * TILE, TILE)]) for i in keys for j in keys
+        }
+        values = [(shared.matrix[at], block) for at, block in blocks.items()] + [
+            (shared.state[i], state[i]) for i in keys
+        ]
+        publish(*(part for tiles, value in values for part in _in_two_parts(tiles, value)))
+        return results([Sum(*terms(i), onto=added[i]) for i in keys])
+
+    state = repeat(0, plan.pieces - 1, through, read_state(plan, start, sequence, head, tile))
+    write_state(out, run(plan.pieces - 1), head, tile, state)
+
+
+def _in_two_parts(tiles: Tiles, value: Array) -> list[tuple[Tiles, Array]]:
+    high = narrow(value)
+    return [(tiles[0], high), (tiles[1], narrow(value - widen(high)))]
