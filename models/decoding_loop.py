@@ -1,6 +1,7 @@
 """The compiled parts of generation: one piece of a prompt, and the loop that adds tokens."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from lax_linear.models.cache import Cache
 from lax_linear.models.causal_lm import CausalLM
 from lax_linear.models.sampling import Sampler
 from lax_linear.models.speculation import Speculation, propose, remember
+from lax_linear.pallas_kernels import compat
+from lax_linear.pallas_kernels.target import current_target
 
 
 class Rules(NamedTuple):
@@ -63,8 +66,19 @@ def _add_tokens(model: CausalLM, rules: Rules, progress: Progress, count: Array,
     return lax.while_loop(lambda carry: (room(*carry) > 0).any(), turn, (progress, empty))
 
 
-add_tokens = jax.jit(_add_tokens, static_argnames="width")
-add_tokens_in_place = jax.jit(_add_tokens, static_argnames="width", donate_argnames="progress")
+def add_tokens(
+    model: CausalLM, rules: Rules, progress: Progress, count: Any, width: int, *, in_place: bool
+) -> tuple[Progress, Output]:
+    # Only the outermost `jit` may set options.
+    outermost = not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((model, rules, progress)))
+    options = compat.decoding_options(len(progress.logits)) if outermost and current_target().capability else {}
+    return _jitted_loop(in_place, **options)(model, rules, progress, count, width)
+
+
+@functools.cache
+def _jitted_loop(in_place: bool, **options: Any) -> Callable[..., tuple[Progress, Output]]:
+    donated = "progress" if in_place else None
+    return jax.jit(_add_tokens, static_argnames="width", donate_argnames=donated, compiler_options=options)
 
 
 def _one_token(model: CausalLM, rules: Rules, progress: Progress, room: Array) -> tuple[Progress, Array, Array, Array]:

@@ -82,7 +82,7 @@ def generate(
     rules = _checked_rules(model, input_ids, key, sampling, stop_tokens, pad_token, speculation)
     progress = _read_prompts(model, speculation, input_ids, mask, cache, next_logits, count, prefill_size)
     model, rules = _for_decoding(model, rules)
-    progress, output = decoding_loop.add_tokens_in_place(model, rules, progress, np.int32(count), _bucket(count))
+    progress, output = decoding_loop.add_tokens(model, rules, progress, np.int32(count), _bucket(count), in_place=True)
     return _generation(progress, output, count)
 
 
@@ -112,7 +112,9 @@ def stream(
     def chunks(model: CausalLM, rules: Rules, progress: Progress) -> Iterator[Generation]:
         for start in range(0, count, size):
             tokens = min(size, count - start)
-            progress, output = decoding_loop.add_tokens(model, rules, progress, np.int32(tokens), _bucket(size))
+            progress, output = decoding_loop.add_tokens(
+                model, rules, progress, np.int32(tokens), _bucket(size), in_place=False
+            )
             yield _generation(progress, output, tokens)
             if progress.stopped.all():
                 return

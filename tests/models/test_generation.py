@@ -5,6 +5,7 @@ import pytest
 from lax_linear import models
 from lax_linear.models import decoding_loop
 from lax_linear.models.speculation import empty_memory, propose, remember
+from lax_linear.pallas_kernels import compat
 from tests.models.support import GDN, RETNET, VOCAB, forward, small_config, small_model, token_ids
 from tests.models.test_layer_laws import MIXERS
 from tests.support import assert_close, assert_same_bits
@@ -102,7 +103,8 @@ def test_prefill_in_pieces_changes_nothing(model, plain):
 
 
 def test_new_lengths_and_settings_do_not_recompile(model, plain):
-    programs = decoding_loop.prefill, decoding_loop.add_tokens_in_place
+    options = compat.decoding_options(2) if jax.default_backend() == "gpu" else {}
+    programs = decoding_loop.prefill, decoding_loop._jitted_loop(True, **options)
     before = [program._cache_size() for program in programs]
     change = {"mask": None, "max_new_tokens": 5, "sampling": models.Sampling(0.3, top_p=0.9), "stop_tokens": 2}
     models.generate(model, token_ids(2, 13), **REQUEST | change)

@@ -12,8 +12,12 @@ from lax_linear.pallas_kernels.decoding import Held
 from lax_linear.pallas_kernels.operands import L2NORM_EPS
 from lax_linear.pallas_kernels.target import current_target
 from lax_linear.pallas_kernels.triton.backend import Ref, iota, load, store
+from lax_linear.pallas_kernels.triton.fast_math import fma
 
 Index = Any
+
+# The key channels that a program's threads cover at once.
+_SLAB_ROWS, _SLAB_COLUMNS = 16, 128
 
 
 def _index(i: Index) -> Index:
@@ -65,12 +69,16 @@ class Tile(NamedTuple):
     def along_keys(self, x: Array) -> Array:
         return jnp.expand_dims(x, 1 - self.key_axis) if x.ndim else x
 
-    def outer(self, k: Array, u: Array) -> Array:
-        return self.along_keys(k) * jnp.expand_dims(u, self.key_axis)
+    def plus_outer(self, state: Array, k: Array, u: Array) -> Array:
+        k, u = (jnp.broadcast_to(a, state.shape) for a in (self.along_keys(k), jnp.expand_dims(u, self.key_axis)))
+        return fma(k, u, state)
 
     def contract(self, state: Array, x: Array) -> Array:
-        """Sᵀx."""
-        return jnp.sum(state * self.along_keys(x), self.key_axis)
+        """Sᵀx. The compiler fuses no product into a sum, so each thread first folds the slabs that it holds."""
+        slabs = max(1, self.keys.width // (_SLAB_COLUMNS if self.transposed else _SLAB_ROWS))
+        x = jnp.broadcast_to(self.along_keys(x), state.shape)
+        (a, b), *rest = zip(*(jnp.split(whole, slabs, self.key_axis) for whole in (state, x)), strict=True)
+        return jnp.sum(functools.reduce(lambda total, pair: fma(*pair, total), rest, a * b), self.key_axis)
 
     def read(self, pool: Ref, slot: Index, live: Array | None = None) -> Array:
         return load(pool, self._place(slot), all_of(self._inside(), live)).astype(jnp.float32)
@@ -83,7 +91,7 @@ class Tile(NamedTuple):
 
         def add(i: Array, state: Array) -> Array:
             k, u = self.keys.read(held.keys, row, self.head, i), self.values.read(held.updates, row, self.head, i)
-            return state + self.outer(k, u)
+            return self.plus_outer(state, k, u)
 
         decay = jnp.where(count > 0, self.keys.read(held.decay, row, self.head), 1.0)
         return lax.fori_loop(jnp.int32(0), count, add, state * self.along_keys(decay))

@@ -5,6 +5,8 @@ out its sums the same way for each, and they agree bit for bit.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,16 @@ from lax_linear.pallas_kernels.triton.backend import Ref, Schedule, launch, tile
 from lax_linear.pallas_kernels.triton.decode.tiles import Span, Tile, unit_length
 
 MAX_CHANNELS = 512
+
+
+class _Token(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    gate: Array
+    beta: Array | None
+    valid: Array
+    target: Array
 
 
 def unsupported(x: Operands, target: Target) -> str | None:
@@ -73,38 +85,47 @@ def _kernel(
     tile = Tile(head, keys, values, options.transposed)
     key_head = lax.div(head, jnp.int32(x.v.shape[1] // x.q.shape[1]))
 
-    def advance(token: Array, state: Array) -> Array:
-        valid, target = routes.valid[token] != 0, routes.targets[token]
-        q, k = keys.read(x.q, token, key_head), keys.read(x.k, token, key_head)
-        u = values.read(x.v, token, head)
+    start, count, source = routes.starts[sequence], routes.counts[sequence], routes.sources[sequence]
+
+    def fetch(token: Array) -> _Token:
+        token = jnp.minimum(token, len(routes.valid) - 1)
+        beta = None
         if x.beta is not None:
             beta = values.read(x.beta, token, head) if x.beta.ndim == 3 else x.beta[token, head].astype(jnp.float32)
-        g = _log_decay(x, keys, token, head)
+        q, k = keys.read(x.q, token, key_head), keys.read(x.k, token, key_head)
+        u, gate = values.read(x.v, token, head), _read_gate(x.gate, keys, token, head)
+        return _Token(q, k, u, gate, beta, routes.valid[token], routes.targets[token])
+
+    def advance(token: Array, carry: tuple[Array, _Token]) -> tuple[Array, _Token]:
+        state, (q, k, u, gate, beta, counts, target) = carry
+        upcoming, valid = fetch(token + 1), counts != 0  # its loads run beside this token's arithmetic
         if options.qk_l2norm:
             q, k = unit_length(q), unit_length(k)
         k = jnp.where(valid, k, 0.0)
-        state = state * tile.along_keys(jnp.where(valid, jnp.exp(g), 1.0))
-        if x.beta is not None:
+        state = state * tile.along_keys(jnp.where(valid, jnp.exp(log_decay(gate)), 1.0))
+        if beta is not None:
             u = beta * (u - tile.contract(state, k))
-        state = state + tile.outer(k, jnp.where(valid, u, 0.0))
+        state = tile.plus_outer(state, k, jnp.where(valid, u, 0.0))
         pl.when((target >= 0) & (target < written.shape[0]))(lambda: tile.write(written, target, state))
         values.write(o, token, head, value=tile.contract(state, q) * options.scale)
-        return state
+        return state, upcoming
 
-    start, count, source = routes.starts[sequence], routes.counts[sequence], routes.sources[sequence]
     exists = (count > 0) & (source >= 0) & (source < pool.shape[0])
+    first, log_decay = fetch(start), _activation(x.g, keys, head)
     state = tile.read(pool, jnp.where(exists, source, jnp.int32(0)), exists)
     if held is not None:
         state = tile.with_held(state, held, sequence, held.filled[sequence, key_head])
-    lax.fori_loop(start, start + count, advance, state)
+    lax.fori_loop(start, start + count, advance, (state, first))
 
 
-def _log_decay(x: Operands, keys: Span, token: Array, head: Array) -> Array:
-    def read(ref: Ref, *index: Array) -> Array:
-        return keys.read(ref, *index) if ref.ndim > len(index) else ref[index].astype(jnp.float32)
+def _read_gate(ref: Ref, keys: Span, *index: Array) -> Array:
+    return keys.read(ref, *index) if ref.ndim > len(index) else ref[index].astype(jnp.float32)
 
-    g = read(x.gate, token, head)
-    if not isinstance(x.g, RawDecay):
-        return g
-    biased = g if x.g.dt_bias is None else g + read(x.g.dt_bias, head)
-    return activate_gate(biased, jnp.exp(read(x.g.a_log, head)), x.g.lower_bound)
+
+def _activation(g: Any, keys: Span, head: Array) -> Callable[[Array], Array]:
+    """The function from a token's gate to its log decay."""
+    if not isinstance(g, RawDecay):
+        return lambda gate: gate
+    bias = 0.0 if g.dt_bias is None else _read_gate(g.dt_bias, keys, head)
+    rate = jnp.exp(_read_gate(g.a_log, keys, head))
+    return lambda gate: activate_gate(gate + bias, rate, g.lower_bound)
