@@ -28,6 +28,7 @@ PEAK_FLOPS = 989e12  # an H100's or H200's, in bfloat16
 PARTS = {
     "linear attention": ("linear_attention",),
     "convolution": ("causal_conv1d",),
+    "norms, backward": ("rms_norm",),
     "matrix products": ("gemm", "nvjet", "cublas", "cutlass"),
     "the rest": ("",),
 }
@@ -48,8 +49,7 @@ def planned(case: Case, size: Size) -> dict[str, Any]:
 def compile_case(run: Trainer, batch: Any) -> tuple[Any, Any, float]:
     began = time.perf_counter()
     step = jax.jit(run.step, donate_argnums=0).lower(jax.eval_shape(run.start), batch).compile(run.compiler_options)
-    seconds = time.perf_counter() - began
-    return jax.jit(run.start).lower().compile(), step, seconds
+    return run.start, step, time.perf_counter() - began
 
 
 def peak_gigabytes(step: Any) -> float:

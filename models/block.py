@@ -56,7 +56,8 @@ class Block(nnx.Module):
     ) -> tuple[Array, Any, Aux]:
         """The block around one of its mixer's methods, whose second result is passed on."""
         dtype = self.branch_dtype or x.dtype
-        y, carried = mix(_normed(self.mixer_norm, x).astype(dtype))
+        h, x = (x, x) if self.mixer_norm is None else self.mixer_norm.fork(unsplit_hidden(x))
+        y, carried = mix(unsplit_hidden(h).astype(dtype))
         y = _normed(self.mixer_post_norm, y)
         if self.mlp_norm is None or self.mixer.config.is_block:
             x = y.astype(x.dtype) if self.mixer.config.is_block else x + y.astype(x.dtype)

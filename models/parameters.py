@@ -65,6 +65,11 @@ class Builder:
         if not isinstance(self.rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {type(self.rngs).__name__}")
 
+    @property
+    def side_implementation(self) -> str | None:
+        """For convolutions and norms. A kernel backend is named for the mixer's main op; they then pick their own."""
+        return self.implementation if self.implementation in ("reference", "xla") else None
+
     def linear(self, in_features: int, out_features: int, *, bias: bool = False) -> nnx.Linear:
         return nnx.Linear(in_features, out_features, **self._linear_options(bias))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
-from tests.support import BOUNDS, assert_close
+from tests.support import BOUNDS, assert_close, runs_kernel
 
 X, OTHER = np.random.default_rng(0).normal(size=(2, 2, 3, 8))
 WEIGHT = np.linspace(0.5, 2, 8, dtype=np.float32)
@@ -26,6 +26,68 @@ def test_the_gate_applies_after_the_norm(dtype, activation):
     x, gate = x.astype(np.float64), gate.astype(np.float64)
     assert got.dtype == dtype
     assert_close(got, rms_norm(x, 1e4) * (gate if activation == "silu" else 1) / (1 + np.exp(-gate)), BOUNDS[dtype][0])
+
+
+def norm_gradients(kind, implementation, eps=1e-3):
+    def call(x, other, weight):
+        options = {"eps": eps, "implementation": implementation}
+        if kind == "add":
+            return ll.add_rms_norm(x, other, weight, **options)
+        return ll.gated_rms_norm(x, other, weight, activation=kind, **options)
+
+    def gradients(*arrays):
+        results, vjp = jax.vjp(call, *arrays)
+        return vjp(jax.tree.map(lambda a: jnp.flip(arrays[1], -1).astype(a.dtype), results))
+
+    return gradients
+
+
+def norm_inputs(shape, dtype="float32", other_dtype=None):
+    x, other = np.random.default_rng(0).normal(size=(2, *shape))
+    weight = np.linspace(0.5, 2, shape[-1], dtype=np.float32)
+    return (300 * x).astype(jnp.dtype(dtype)), other.astype(jnp.dtype(other_dtype or dtype)), weight
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "dtype", "other_dtype", "eps"),
+    [
+        pytest.param("silu", (3, 50, 2, 128), "bfloat16", None, 1e-6, marks=pytest.mark.quick),
+        ("sigmoid", (7, 24), "float32", None, 0.0),
+        ("silu", (5,), "float16", None, 1e4),
+        ("add", (2, 9, 2048), "bfloat16", "float32", 1e-6),
+        ("add", (3, 5000), "float32", None, 1e4),
+    ],
+)
+def test_the_backward_kernel_gives_the_formula_s_gradients(kind, shape, dtype, other_dtype, eps):
+    arrays, kernel = norm_inputs(shape, dtype, other_dtype), norm_gradients(kind, "triton", eps)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = jax.jit(kernel)(*arrays)
+    with jax.enable_x64():
+        want = jax.device_get(jax.jit(norm_gradients(kind, "xla", eps))(*(a.astype(np.float64) for a in arrays)))
+    assert runs_kernel(kernel, *arrays, name="rms_norm_backward")
+    assert [a.dtype for a in got] == [a.dtype for a in arrays]
+    assert_close(got, want, BOUNDS[dtype][1])
+
+
+@pytest.mark.parametrize("kind", ["silu", "add"])
+def test_the_backward_kernel_works_under_transforms(kind):
+    arrays, kernel = norm_inputs((4, 3, 16)), norm_gradients(kind, "triton")
+    want = jax.jit(norm_gradients(kind, "xla"))(*arrays)
+    *mapped, d_weight = jax.jit(jax.vmap(kernel, (0, 0, None)))(*arrays)
+    assert_close((*mapped, d_weight.sum(0)), want, 1e-5)
+    with jax.enable_x64():
+        assert_close(jax.jit(kernel)(*arrays), want, 1e-5)
+    specs = jax.P("rows"), jax.P("rows"), jax.P()
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:4], ("rows",))):
+        assert_close(jax.jit(jax.shard_map(kernel, in_specs=specs, out_specs=specs))(*arrays), want, 1e-5)
+
+
+def test_a_mesh_leaves_the_norms_to_xla():
+    arrays = norm_inputs((4, 16))
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        assert not runs_kernel(norm_gradients("add", None), *arrays, name="rms_norm_backward")
+        with pytest.raises(NotImplementedError, match="only inside shard_map"):
+            jax.eval_shape(norm_gradients("add", "triton"), *arrays)
 
 
 def test_a_float32_residual_stream_stays_float32():

@@ -1,17 +1,37 @@
 """RMS norms, computed in float32 whatever the inputs' dtype."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from lax_linear._ops.checks import accumulator_dtype, check_shape, float_array
+from lax_linear._ops.dispatch import choose_implementation
+from lax_linear._ops.sharding.shards import auto_devices, mesh_of
+from lax_linear.pallas_kernels.manual import varying_alike
+from lax_linear.pallas_kernels.target import Target, current_target
+from lax_linear.pallas_kernels.triton import norm as triton
 
 _ACTIVATIONS = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
+class _Form(NamedTuple):
+    eps: float
+    dtype: Any  # of the result
+    activation: str | None = None
+    forks: bool = False  # whether x is a second result
+
+
 def gated_rms_norm(
-    x: ArrayLike, gate: ArrayLike, weight: ArrayLike | None, *, eps: float, activation: str = "silu"
+    x: ArrayLike,
+    gate: ArrayLike,
+    weight: ArrayLike | None,
+    *,
+    eps: float,
+    activation: str = "silu",
+    implementation: str | None = None,
 ) -> Array:
     """`RMSNorm(x) · activation(gate)` over the last axis, where `RMSNorm(x) = weight · x / √(mean(x²) + eps)`.
 
@@ -20,6 +40,7 @@ def gated_rms_norm(
         weight: [D], or None for ones.
         eps: added to the mean square.
         activation: "silu" or "sigmoid".
+        implementation: "reference" or "xla", or "triton" for a kernel in the backward pass; None picks the fastest.
 
     Returns:
         An array with `x`'s shape and dtype.
@@ -33,17 +54,19 @@ def gated_rms_norm(
     check_shape("gate", gate, {"…,D": x.shape})
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be 'silu' or 'sigmoid', got {activation!r}")
-    normed = _normalised(x, weight, eps)
-    return (normed * _ACTIVATIONS[activation](gate.astype(normed.dtype))).astype(x.dtype)
+    return _run(x, gate, weight, _Form(eps, x.dtype, activation), implementation)[0]
 
 
-def add_rms_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike | None, *, eps: float) -> tuple[Array, Array]:
+def add_rms_norm(
+    x: ArrayLike, residual: ArrayLike, weight: ArrayLike | None, *, eps: float, implementation: str | None = None
+) -> tuple[Array, Array]:
     """`(RMSNorm(x + residual), x + residual)` over the last axis.
 
     Args:
         x, residual: […,D], of one shape.
         weight: [D], or None for ones.
         eps: added to the mean square.
+        implementation: as in `gated_rms_norm`.
 
     Returns:
         The normalised sum in `x`'s dtype, and the sum in `residual`'s, so a float32 residual stream stays float32.
@@ -58,22 +81,57 @@ def add_rms_norm(x: ArrayLike, residual: ArrayLike, weight: ArrayLike | None, *,
     check_shape("residual", residual, {"…,D": x.shape})
     dtype = accumulator_dtype(x, residual)
     total = (x.astype(dtype) + residual.astype(dtype)).astype(residual.dtype)
-    return _normalised(total, weight, eps).astype(x.dtype), total
+    return _run(total, None, weight, _Form(eps, x.dtype, forks=True), implementation)
 
 
-def rms_norm(x: Array, weight: ArrayLike | None, *, eps: float) -> Array:
-    return _normalised(x, weight, eps).astype(x.dtype)
+def rms_norm(x: Array, weight: ArrayLike | None, *, eps: float, implementation: str | None) -> Array:
+    return _run(x, None, weight, _Form(eps, x.dtype), implementation)[0]
 
 
-def _normalised(x: Array, weight: ArrayLike | None, eps: float) -> Array:
+def forked_rms_norm(x: Array, weight: ArrayLike | None, *, eps: float, implementation: str | None) -> Any:
+    """`(RMSNorm(x), x)`. Going on from that `x` lets the backward pass add its two gradients on the way."""
+    return _run(x, None, weight, _Form(eps, x.dtype, forks=True), implementation)
+
+
+def _run(
+    x: Array, gate: Array | None, weight: ArrayLike | None, form: _Form, requested: str | None
+) -> tuple[Array, Any]:
     if x.ndim == 0:
         raise ValueError("x must have shape […,D], got a scalar")
-    if not eps >= 0:
-        raise ValueError(f"eps must not be negative, got {eps!r}")
-    x = x.astype(accumulator_dtype(x))
-    x = x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + float(eps))
-    if weight is None:
-        return x
-    weight = float_array("weight", weight)
+    if not form.eps >= 0:
+        raise ValueError(f"eps must not be negative, got {form.eps!r}")
+    weight = jnp.ones(x.shape[-1], x.dtype) if weight is None else float_array("weight", weight)
     check_shape("weight", weight, {"D": x.shape[-1:]})
-    return x * lax.broadcast_to_rank(weight.astype(x.dtype), x.ndim)
+    inputs, form = triton.Inputs(x, gate, weight.astype(accumulator_dtype(x))), form._replace(eps=float(form.eps))
+    if _choose(inputs, requested) != "triton":
+        return _plain(inputs, form)
+    return _with_kernel(varying_alike(inputs), form)
+
+
+def _choose(inputs: triton.Inputs, requested: str | None) -> str:
+    def unsupported(target: Target) -> str | None:
+        mesh = mesh_of(jax.tree.leaves(inputs))
+        if auto_devices(mesh) > 1 or mesh.explicit_axes:
+            return "on a mesh it runs only inside shard_map"
+        return triton.unsupported(inputs.x, target)
+
+    # XLA loses little here, and splits a norm along any axis: no reason to warn.
+    kernels = {} if requested is None and unsupported(current_target()) else {"triton": unsupported}
+    return choose_implementation("rms_norm", requested, kernels)
+
+
+def _plain(inputs: triton.Inputs, form: _Form) -> tuple[Array, Any]:
+    x = inputs.x.astype(inputs.weight.dtype)
+    y = x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + form.eps) * lax.broadcast_to_rank(inputs.weight, x.ndim)
+    if form.activation is not None:
+        y *= _ACTIVATIONS[form.activation](inputs.gate.astype(y.dtype))
+    return y.astype(form.dtype), inputs.x if form.forks else None
+
+
+def _backward(form: _Form, inputs: triton.Inputs, cotangents: tuple[Array, Any]) -> tuple[triton.Inputs]:
+    return (triton.gradients(inputs, *cotangents, eps=form.eps, activation=form.activation),)
+
+
+# Forward, XLA needs one pass as well, and can fuse it with what comes before.
+_with_kernel = jax.custom_vjp(_plain, nondiff_argnums=(1,))
+_with_kernel.defvjp(lambda inputs, form: (_plain(inputs, form), inputs), _backward)

@@ -14,6 +14,7 @@ from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.step import HELD_UPDATES, choose, delta_step, nothing_held
 from lax_linear._ops.linear.api import linear_attention
 from lax_linear._ops.linear.kernels import BACKENDS
+from lax_linear._ops.norms import add_rms_norm, gated_rms_norm
 from lax_linear._ops.scans.selective import selective_scan
 from lax_linear._ops.softmax.api import softmax_attention
 from lax_linear._ops.softmax.latent import latent_attention
@@ -84,6 +85,16 @@ def _causal_conv1d(name: str) -> Any:
     return _with_gradients(op, *_normal((2, _LENGTH, 8 * _DIM), (4, 8 * _DIM), (8 * _DIM,)))
 
 
+def _gated_norm(name: str) -> Any:
+    op = functools.partial(gated_rms_norm, eps=1e-6, implementation=name)
+    return _with_gradients(op, *_normal((_LENGTH, _DIM), (_LENGTH, _DIM), (_DIM,)))
+
+
+def _add_norm(name: str) -> Any:
+    op = functools.partial(add_rms_norm, eps=1e-6, implementation=name)
+    return _with_gradients(op, *_normal((_LENGTH, 16 * _DIM), (_LENGTH, 16 * _DIM), (16 * _DIM,)))
+
+
 def _selective_scan(name: str) -> Any:
     x, dt, b, c = _normal(*[(2, _LENGTH, size) for size in (_DIM, _DIM, 16, 16)])
     a = -np.abs(_normal((_DIM, 16), dtype=np.float32)[0])
@@ -113,6 +124,7 @@ PROBES = {
     "decode": Probe(("triton",), _both_gates(_decode)),
     "decode_step": Probe(("triton",), (_decode_step,)),
     "causal_conv1d": Probe(("triton",), (_causal_conv1d,)),
+    "rms_norm": Probe(("triton",), (_gated_norm, _add_norm)),
     "selective_scan": Probe(("triton",), (_selective_scan,)),
     "softmax_attention": Probe(("cudnn", "triton"), (_softmax_attention,)),
     "latent_attention": Probe(("triton",), (_latent_attention,)),

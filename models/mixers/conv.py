@@ -18,8 +18,7 @@ class ShortConv(nnx.Module):
         self.kernel = builder.normal(width, channels)
         self.bias = builder.constant(0, channels) if bias else None
         self.dtype = builder.dtype
-        # Naming a kernel backend asks for the mixer's recurrence in it; the convolution then picks its own.
-        self.implementation = builder.implementation if builder.implementation in ("reference", "xla") else None
+        self.implementation = builder.side_implementation
 
     def init_state(self, batch_size: int) -> Array:
         width, channels = self.kernel.shape

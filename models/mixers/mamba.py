@@ -94,7 +94,7 @@ class Mamba(ScanningMixer):
         u, conv = self.conv(parts["x"], initial_state=conv, **packing)
         dt, b, c = jnp.split(self.selection_proj(u), [rank, rank + self.config.state_size], 2)
         if (eps := self.config.selection_norm_eps) is not None:
-            dt, b, c = (rms_norm(a, None, eps=eps) for a in (dt, b, c))
+            dt, b, c = (rms_norm(a, None, eps=eps, implementation="xla") for a in (dt, b, c))
         y, state = selective_scan(
             u,
             self.dt_proj(dt),

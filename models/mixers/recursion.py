@@ -194,7 +194,7 @@ class MixtureOfRecursions(Mixer):
         return {name: given[name] for name in self.config.mixer.token_arguments if name in given}
 
     def _gate(self, x: Array, depth: int) -> Array:
-        x = rms_norm(x.astype(accumulator_dtype(x)), None, eps=self.config.norm.eps)
+        x = rms_norm(x.astype(accumulator_dtype(x)), None, eps=self.config.norm.eps, implementation="xla")
         return jax.nn.sigmoid(jnp.sum(x * self.router_kernel[depth - 1].astype(x.dtype)[None, None], 2))
 
     def _gathered_pass(

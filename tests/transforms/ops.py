@@ -112,10 +112,20 @@ OPS = {
     "rope": _ROPE._replace(arrays=_ROPE.arrays | {"positions": _COUNTING}),
     "loss": _LOSS._replace(arrays=_LOSS.arrays | {"labels": _COUNTING}),
     "gated_norm": _op(
-        functools.partial(ll.gated_rms_norm, eps=1e-6), (None,), False, x=_KEYS, gate=_KEYS, weight=("", 16)
+        functools.partial(ll.gated_rms_norm, eps=1e-6, implementation="xla"),
+        (None,),
+        False,
+        x=_KEYS,
+        gate=_KEYS,
+        weight=("", 16),
     ),
     "add_norm": _op(
-        functools.partial(ll.add_rms_norm, eps=1e-6), (None,), False, x=_KEYS, residual=_KEYS, weight=("", 16)
+        functools.partial(ll.add_rms_norm, eps=1e-6, implementation="xla"),
+        (None,),
+        False,
+        x=_KEYS,
+        residual=_KEYS,
+        weight=("", 16),
     ),
 }
 

@@ -70,8 +70,10 @@ def _op_by_op(x: StepInputs, memory: StepMemory, options: StepOptions) -> tuple[
     state = with_held(memory.state, memory.held)
     o, state = linear_attention(q, k, v, g, beta, initial_state=state, qk_l2norm=True, **shared)
     if x.gate is None or options.gate_activation is None:
-        o = rms_norm(o, x.norm_weight, eps=options.norm_eps)
+        o = rms_norm(o, x.norm_weight, eps=options.norm_eps, implementation="xla")
     else:
         gate = take(x.gate, heads, value_dim)
-        o = gated_rms_norm(o, gate, x.norm_weight, eps=options.norm_eps, activation=options.gate_activation)
+        o = gated_rms_norm(
+            o, gate, x.norm_weight, eps=options.norm_eps, activation=options.gate_activation, implementation="xla"
+        )
     return o[:, 0], StepMemory(state, emptied(memory.held), conv)

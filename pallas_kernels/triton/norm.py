@@ -1,0 +1,82 @@
+"""The backward pass of an RMS norm in one pass over memory, where XLA takes two or three."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lax_linear.pallas_kernels.target import Target
+from lax_linear.pallas_kernels.triton.backend import Ref, Schedule, iota, launch, load, store, tile_size, unavailable
+from lax_linear.pallas_kernels.triton.fast_math import sigmoid
+
+MOST_CHANNELS = 8192
+ELEMENTS = 2048  # of a tile, unless one row has more
+PER_WARP = 512
+STEPS = 16  # tiles per program, which writes one partial sum for the weight
+
+
+class Inputs(NamedTuple):
+    x: Any  # […,D]
+    gate: Any  # […,D], or None
+    weight: Any  # [D], float32
+
+
+def unsupported(x: Array, target: Target) -> str | None:
+    if x.dtype == jnp.float64:
+        return "the kernel has no float64"
+    if jax.export.is_symbolic_dim(x.size) or not 0 < x.size < 2**31 * x.shape[-1]:
+        return f"x has the shape {list(x.shape)}"
+    return f"D = {x.shape[-1]} is above {MOST_CHANNELS}" if x.shape[-1] > MOST_CHANNELS else unavailable(target)
+
+
+def gradients(inputs: Inputs, dy: Array, onto: Array | None, *, eps: float, activation: str | None) -> Inputs:
+    """For `dy`, the gradient of `RMSNorm(x) · activation(gate)`. `onto` is added to that of `x`."""
+    shape = inputs.x.shape
+    rows, channels = math.prod(shape[:-1]), shape[-1]
+    width = tile_size(channels, MOST_CHANNELS)
+    tile = max(1, ELEMENTS // width), width
+    tiles = -(-rows // tile[0])
+
+    def kernel(refs: tuple[Ref, ...], out: Inputs, program: Array) -> None:
+        column = iota((width,))
+        inside = column < channels if width > channels else None
+        weight = load(refs[-1], (column,), inside)[None]
+
+        def step(index: Array, d_weight: Array) -> Array:
+            row = index * tile[0] + iota((tile[0], 1))
+            exists = row < rows
+            at, mask = (row, column[None]), exists if inside is None else exists & inside[None]
+            x, gate, dy, onto = (None if ref is None else load(ref, at, mask).astype(jnp.float32) for ref in refs[:-1])
+            assert x is not None and dy is not None
+            value, slope = (1.0, None) if gate is None else _activated(gate, activation)
+            d_normed = dy * value
+            d_unit = d_normed * weight
+            squares, along = (jnp.sum(x * a, 1, keepdims=True) * (1 / channels) for a in (x, d_unit))
+            scale = jnp.where(exists, lax.rsqrt(squares + eps), 0.0)
+            unit = x * scale
+            dx = (d_unit - unit * (along * scale)) * scale
+            store(out.x, at, dx if onto is None else dx + onto, mask)
+            if slope is not None:
+                store(out.gate, at, dy * unit * weight * slope, mask)
+            return d_weight + d_normed * unit
+
+        first = program * STEPS
+        d_weight = lax.fori_loop(first, jnp.minimum(first + STEPS, tiles), step, jnp.zeros(tile, jnp.float32))
+        store(out.weight, (program, column), jnp.sum(d_weight, 0), inside)
+
+    flat = jax.tree.map(lambda a: a.reshape(rows, channels), (inputs.x, inputs.gate, dy, onto))
+    programs = -(-tiles // STEPS)
+    dx, d_gate = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), flat[:2])
+    results = Inputs(dx, d_gate, jax.ShapeDtypeStruct((programs, channels), jnp.float32))
+    schedule = Schedule(warps=math.prod(tile) // PER_WARP)
+    d = launch(kernel, (*flat, inputs.weight), results, name="rms_norm_backward", grid=(programs,), schedule=schedule)
+    return Inputs(d.x.reshape(shape), None if d.gate is None else d.gate.reshape(shape), d.weight.sum(0))
+
+
+def _activated(gate: Array, activation: str | None) -> tuple[Array, Array]:
+    """The value and the slope."""
+    share = sigmoid(gate)
+    slope = share * (1 - share)
+    return (gate * share, share + gate * slope) if activation == "silu" else (share, slope)
