@@ -15,6 +15,7 @@ SHAPES = {  # B, T, H, HV, K, V
     "long": (1, 32768, 16, 16, 128, 128),
     "qwen": (2, 8192, 16, 32, 128, 128),
     "wide": (8, 2048, 4, 4, 256, 512),
+    "values": (8, 4096, 8, 8, 128, 256),
     "short": (4, 2048, 16, 16, 128, 128),
     "tenfold": (4, 20480, 16, 16, 128, 128),
     "tiny": (1, 128, 1, 1, 64, 64),  # to try the command without a GPU
@@ -37,6 +38,7 @@ def all_cases() -> Iterator[Case]:
             yield from (Case(name, op, shape) for shape in ("train", "long", "qwen", "wide"))
             yield Case(name, op, "train", "packed")
         yield from (Case(name, op, "train", "strong") for op in PER_CHANNEL)
+        yield from (Case(name, op, "values") for op in ("gdn", "gla"))
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
     # FLA compiles and tunes for minutes at each shape.
     yield from (Case("fla", op, "train") for op in OPS)

@@ -67,6 +67,8 @@ def test_random_shapes(implementation, op, sizes, dtype):
         ),
         pytest.param("raw_scalar", True, (2, 1, 2, 4, 64, 128), {}, marks=[] if ON_GPU else slow),
         pytest.param("raw_channel", False, (1, 65, 3, 3, 64, 128), {}, marks=[] if ON_GPU else slow),
+        pytest.param("raw_scalar", True, (1, 40, 1, 2, 64, 256), {}, marks=[] if ON_GPU else slow),
+        pytest.param("raw_channel", False, (2, 65, 1, 1, 128, 512), {}, marks=[] if ON_GPU else pytest.mark.exhaustive),
     ],
 )
 def test_mosaic_with_each_count_of_tiles(gate, delta, shape, options):

@@ -37,8 +37,8 @@ def unsupported(x: Operands, target: Target) -> str | None:
         return reason
     if x.q.dtype != jnp.bfloat16:
         return f"q, k and v are {x.q.dtype}, not bfloat16"
-    if not {x.q.shape[3], x.v.shape[3]} <= {64, 128}:
-        return f"K = {x.q.shape[3]} and V = {x.v.shape[3]} must each be 64 or 128"
+    if x.q.shape[3] not in (64, 128) or x.v.shape[3] not in (64, 128, 256, 384, 512):
+        return f"K = {x.q.shape[3]} must be 64 or 128, and V = {x.v.shape[3]} 64 or a multiple of 128 up to 512"
     if x.gate.dtype == jnp.float64:
         return "the gate is float64"
     if x.q.shape[0] * x.q.shape[1] >= 2**30:
