@@ -25,9 +25,9 @@ from lax_linear._ops.decoding.step import HELD_UPDATES, delta_step, nothing_held
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
 
 KEY_HEADS, HEADS, DIM, DRAFT = 16, 32, 128, 4
-STEPS = 4 * HELD_UPDATES
+STEPS = 16 * HELD_UPDATES
 BYTES_PER_SECOND = 3.0e12  # what an H100 80GB HBM3 sustains
-NEW_TOKENS = 256
+NEW_TOKENS = 512
 
 MODEL = model_config("gdn", FULL)
 KINDS = ("generate", "decode", "fused step", "snapshots", "verify + commit")
@@ -95,7 +95,8 @@ def repeated(case: Case, implementation: str, x: Any, memory: Any) -> tuple[Arra
     return lax.fori_loop(0, STEPS, again, (o, memory), unroll=4 if implementation == "triton" else 1)
 
 
-def microseconds(loop: Callable[..., Any], case: Case) -> float:
+def microseconds(loop: Callable[..., Any], case: Case) -> dict[str, float]:
+    """Per step: by the clock, and the time that the GPU spends in kernels."""
     memory = jax.tree.map(jnp.copy, case.memory)
 
     def call() -> Array:
@@ -103,7 +104,8 @@ def microseconds(loop: Callable[..., Any], case: Case) -> float:
         o, memory = loop(case.x, memory)
         return o
 
-    return milliseconds(call, calls=3) * 1e3 / STEPS
+    times = {"microseconds": milliseconds(call, calls=3), "in_kernels": sum(kernel_milliseconds(call).values())}
+    return {name: round(time * 1e3 / STEPS, 1) for name, time in times.items()}
 
 
 def kernel_timer(make: Callable[[], Case], check: bool) -> Timer:
@@ -121,7 +123,7 @@ def kernel_timer(make: Callable[[], Case], check: bool) -> Timer:
         record["error"] = float(error(loop(case.x, jax.tree.map(jnp.copy, case.memory)), case.x, case.memory))
         if not record["error"] < 1e-2:
             raise ArithmeticError(f"the kernel differs from the reference by {record['error']:.2g}")
-    return lambda: {"microseconds": round(microseconds(loop, case), 1), **record}
+    return lambda: microseconds(loop, case) | record
 
 
 def generation_timer(model: models.CausalLM, batch: int, contexts: tuple[int, ...], profile: bool) -> Timer:
@@ -154,7 +156,7 @@ def generation_timer(model: models.CausalLM, batch: int, contexts: tuple[int, ..
 
 @functools.cache
 def random_model() -> models.CausalLM:
-    return jax.jit(lambda: models.CausalLM(MODEL, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))()
+    return models.CausalLM(MODEL, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
 
 
 def jobs(kinds: list[str], profile: bool) -> dict[tuple[str, str, int], Callable[[], Timer]]:

@@ -12,20 +12,22 @@ from lax_linear.pallas_kernels.operands import Options
 class Routes(NamedTuple):
     """Which tokens each of N sequences has, and where its state comes from and goes. Tokens are counted along B·T.
 
-    A slot outside the pool reads as zeros and is not written.
+    A slot outside the pool reads as zeros and is not written. None stands for the regular case, as XLA would spend a
+    launch per step on rebuilding a constant table.
     """
 
-    starts: Array  # [N]: the first token
-    counts: Array  # [N]: how many tokens, skipped ones included
-    sources: Array  # [N]: the slot to read
-    valid: Array  # [B·T] int32: 0 for a skipped token
-    targets: Array  # [B·T]: the slot that receives the state after this token
+    starts: Array | None  # [N]: the first token; by default that of row n
+    counts: Array | None  # [N]: how many tokens, skipped ones included but for the last; by default T
+    sources: Array | None  # [N]: the slot to read; by default n
+    valid: Array | None  # [B·T] int32: 0 for a skipped token
+    targets: Array | None  # [N]: the slot for the last state, by default the source; or [N,longest], for each token's
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolOptions(Options):
     transposed: bool = False  # states are [V,K]
     writes: bool = True
+    outputs: bool = True  # if not, they may be undefined
 
 
 class Held(NamedTuple):

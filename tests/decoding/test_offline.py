@@ -1,5 +1,7 @@
 """The decoding kernels compile, and update in place, on GPUs that CI does not have."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,16 @@ def test_the_token_kernel_compiles(gpu, gate, beta, layout, dtype, key_dim, valu
         return o, ll.commit(pool, draft, boundaries[1:])
 
     assert "decode_tokens" in compile_for(gpu, speculate, x, pool, np.arange(3)).as_text()
+
+
+def test_a_step_on_given_slots_is_one_launch(gpu):
+    x, pool = problem("raw_scalar", "scalar", shape=(4, 1, 1, 2, 128, 128), dtype="bfloat16", slots=4)
+
+    def step(pool, x, slots):
+        return ll.decode(**x, state=pool, slots=slots)
+
+    program = compile_for(gpu, step, pool, x, np.arange(4, dtype=np.int32), donate=(0,)).as_text()
+    assert re.findall(r" (fusion|custom-call|copy)\(", program) == ["custom-call"]
 
 
 @pytest.mark.parametrize(

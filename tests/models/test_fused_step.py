@@ -55,6 +55,14 @@ def test_fused_steps_match_the_reference_while_rows_fold_at_different_times(conf
     assert_close((y, cache.state, cache.conv), expected(config, x, mask), 5e-5)
 
 
+@pytest.mark.gpu
+def test_a_batch_large_enough_for_narrower_tiles_matches_the_reference():
+    layer, x = mixer(WIDE, "triton"), inputs(256, HELD_UPDATES + 2)
+    assert runs_kernel(step_by_step, layer, x, layer.init_cache(256), name="decode_step")
+    y, cache = step_by_step(layer, x, layer.init_cache(256))
+    assert_close((y, cache.state, cache.conv), expected(WIDE, x), 5e-5)
+
+
 def test_most_steps_leave_the_stored_state_alone():
     layer, x = mixer(GDN, "triton"), inputs(1, 1)
     cache, writes = layer.init_cache(1), []

@@ -149,7 +149,8 @@ def commit(pool: ArrayLike, draft: Draft, num_accepted: ArrayLike) -> Array:
     verified = known_tokens((batch, length), packing.valid, packing.boundaries)
     if verified is not None and (counts := concrete(num_accepted)) is not None:
         check_conflicts(reads, writes, verified & (np.arange(verified.shape[1]) < counts[:, None]))
-    return run(x, draft._sequences, None, accepted, draft._options, draft._implementation)[1]
+    options = dataclasses.replace(draft._options, outputs=False)
+    return run(x, draft._sequences, None, accepted, options, draft._implementation)[1]
 
 
 def _with_pool(x: Operands, name: str, value: ArrayLike, layout: str) -> Operands:

@@ -30,9 +30,10 @@ def with_held(state: Array, held: Held | None) -> Array:
 
 def reference(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) -> tuple[Array, Array | None]:
     """The outputs and the pool, after T turns whatever the lengths: a loop of fixed length has gradients."""
-    everyone = jnp.arange(routes.starts.shape[0], dtype=jnp.int32)
+    tables = _with_defaults(routes, *x.q.shape[:2])
+    everyone = jnp.arange(tables.starts.shape[0], dtype=jnp.int32)
     # A loop that XLA knows to run once is inlined, and then rounds differently from a longer one.
-    return _advance(x, routes, held, options, everyone, max(x.q.shape[1], 2), _start(x, options))
+    return _advance(x, tables, held, options, everyone, max(x.q.shape[1], 2), _start(x, options))
 
 
 def xla(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) -> tuple[Array, Array | None]:
@@ -40,15 +41,23 @@ def xla(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) ->
 
     A CPU takes one sequence at a time: its state stays in cache, and its rounding does not depend on the batch size.
     """
-    counts, total = lax.optimization_barrier((routes.counts, jnp.int32(routes.counts.shape[0])))
+    tables = _with_defaults(routes, *x.q.shape[:2])
+    counts, total = lax.optimization_barrier((tables.counts, jnp.int32(tables.counts.shape[0])))
     if current_target().platform != "cpu":
         everyone = jnp.arange(counts.shape[0], dtype=jnp.int32)
-        return _advance(x, routes, held, options, everyone, counts.max(), _start(x, options))
+        return _advance(x, tables, held, options, everyone, counts.max(), _start(x, options))
 
     def one(n: Array, results: tuple[Array, Any]) -> tuple[Array, Any]:
-        return _advance(x, routes, held, options, n[None], counts[n], results)
+        return _advance(x, tables, held, options, n[None], counts[n], results)
 
     return lax.fori_loop(jnp.int32(0), total, one, _start(x, options))
+
+
+def _with_defaults(routes: Routes, batch: int, length: int) -> Any:
+    each = jnp.arange(batch if routes.starts is None else routes.starts.shape[0], dtype=jnp.int32)
+    sources = each if routes.sources is None else routes.sources
+    defaults = each * length, jnp.full_like(each, length), sources, jnp.ones(batch * length, jnp.int32), sources
+    return Routes._make(default if given is None else given for given, default in zip(routes, defaults, strict=True))
 
 
 def _start(x: Operands, options: PoolOptions) -> tuple[Array, Array | None]:
@@ -57,7 +66,7 @@ def _start(x: Operands, options: PoolOptions) -> tuple[Array, Array | None]:
 
 def _advance(
     x: Operands,
-    routes: Routes,
+    routes: Any,
     held: Held | None,
     options: PoolOptions,
     sequences: Array,
@@ -78,7 +87,11 @@ def _advance(
         vectors = plain_tokens(_take(flat, token), Packing(valid[None]), options)
         states, o = step(states, *jax.tree.map(lambda a: a[0].astype(states.dtype), vectors))
         if pool is not None:
-            slots = routes.targets.at[token].get(mode="fill", fill_value=-1)
+            if routes.targets.ndim == 1:
+                slots = jnp.where(jnp.int32(turn) == counts - 1, routes.targets[sequences], -1)
+            else:
+                after = routes.targets.at[sequences, jnp.int32(turn)].get(mode="fill", fill_value=-1)
+                slots = jnp.where(valid, after, -1)
             pool = pool.at[slots].set(in_layout(states).astype(pool.dtype), mode="drop", wrap_negative_indices=False)
         return states, outputs.at[token].set(o.astype(outputs.dtype), mode="drop"), pool
 

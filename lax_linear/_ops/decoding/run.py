@@ -47,7 +47,7 @@ def _on_one_device(
 ) -> tuple[Array, Any]:
     if x.v.size == 0:
         return x.v, x.state
-    routes = plan_routes(sequences, x.q.shape[:2], accepted, options.writes)
+    routes = plan_routes(sequences, x.q.shape[:2], accepted)
     reference = functools.partial(plain.reference, options=options)
     fast = functools.partial(triton.run if name == "triton" else plain.xla, options=options)
     call = reference if name == "reference" else differentiable_as(reference, fast)

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
@@ -69,39 +70,22 @@ def check_conflicts(reads: Any, writes: Any, tokens: np.ndarray | None) -> None:
                     )
 
 
-def plan_routes(sequences: Sequences, shape: tuple[int, ...], accepted: Array | None, writes: bool) -> Routes:
-    """The routes for tokens of `shape` = (B, T), each sequence cut after its `accepted` tokens."""
-    (batch, length), packing = shape, sequences.packing
-    # NumPy keeps what is known now out of the program: each array operation would be a launch per step.
-    known: Any = jnp if is_symbolic_dim(batch * length) else np
-    xp: Any = known if packing.valid is None and accepted is None else jnp
-    token = known.arange(batch * length, dtype=np.int32)
-    valid = known.ones(token.shape, bool) if packing.valid is None else packing.valid.ravel()
-    owner: Any
-    starts: Any
-    counts: Any
-    if packing.boundaries is None or packing.documents is None:
-        owner, starts, counts = token // length, token.reshape(shape)[:, 0], known.full(batch, length, np.int32)
-    else:
-        owner, starts, counts = packing.documents[0], packing.boundaries[:-1], jnp.diff(packing.boundaries)
-    place = token - starts[owner]
-    if accepted is not None:
-        valid, counts = valid & (place < accepted[owner]), jnp.clip(accepted, 0, counts)
+def plan_routes(sequences: Sequences, shape: tuple[int, ...], accepted: Array | None) -> Routes:
+    """The routes for tokens of `shape` = (B, T), each sequence cut after its `accepted` [N] ≤ T tokens."""
+    packing, valid = sequences.packing, None
+    starts, counts = None, accepted
+    if packing.boundaries is not None:
+        starts, lengths = packing.boundaries[:-1], jnp.diff(packing.boundaries)
+        counts = lengths if accepted is None else jnp.clip(accepted, 0, lengths)
     if packing.valid is not None:
-        reached = jnp.where(valid, place + 1, 0)
-        by_row = packing.boundaries is None
-        counts = reached.reshape(shape).max(1) if by_row else jnp.zeros_like(counts).at[owner].max(reached)
-
-    sources: Any = known.arange(starts.shape[0], dtype=np.int32) if sequences.reads is None else sequences.reads
-    slots: Any = sources if sequences.writes is None else sequences.writes
-    if not writes:
-        targets: Any = known.full(token.shape, -1, np.int32)
-    elif slots.ndim == 2:
-        targets = jnp.where(valid, slots.at[owner, place].get(mode="fill", fill_value=-1), -1)
-    elif xp is np and length == 1:
-        targets = slots
-    else:
-        last = place == xp.asarray(counts)[owner] - 1
-        xp = xp if isinstance(slots, np.ndarray) else jnp
-        targets = xp.where(last, xp.asarray(slots)[owner], -1)
-    return Routes(*(jnp.asarray(a, jnp.int32) for a in (starts, counts, sources, valid, targets)))
+        valid, token = packing.valid.ravel(), lax.broadcasted_iota(jnp.int32, shape, 1)
+        if starts is None or packing.documents is None:
+            kept = packing.valid if accepted is None else packing.valid & (token < accepted[:, None])
+            counts = jnp.where(kept, token + 1, 0).max(1)
+        else:
+            owner = packing.documents[0]
+            place = token[0] - starts[owner]
+            kept = valid if accepted is None else valid & (place < accepted[owner])
+            counts = jnp.zeros_like(starts).at[owner].max(jnp.where(kept, place + 1, 0))
+    routes = Routes(starts, counts, sequences.reads, valid, sequences.writes)
+    return jax.tree.map(lambda a: jnp.asarray(a, jnp.int32), routes)

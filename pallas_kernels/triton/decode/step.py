@@ -29,6 +29,8 @@ from lax_linear.pallas_kernels.triton.backend import (
 from lax_linear.pallas_kernels.triton.decode.tiles import Index, Span, Tile, all_of, unit_length
 from lax_linear.pallas_kernels.triton.decode.tokens import MAX_CHANNELS
 
+_MANY_PROGRAMS = 512
+
 
 def unsupported(state: Any, target: Target) -> str | None:
     if reason := unavailable(target):
@@ -40,9 +42,10 @@ def unsupported(state: Any, target: Target) -> str | None:
     return None
 
 
-def _tiling(key_width: int, value_dim: int) -> tuple[int, Schedule]:
+def _tiling(programs: int, key_width: int, value_dim: int) -> tuple[int, Schedule]:
     """The value channels of a tile. With more threads than key channels, each would repeat the vectors' work."""
-    value_width = tile_size(value_dim, min(128, 16384 // key_width))
+    # Small programs hide each other's waits for memory, if there are enough of them.
+    value_width = tile_size(value_dim, min(64 if programs >= _MANY_PROGRAMS else 128, 16384 // key_width))
     return value_width, Schedule(warps=max(1, key_width * value_width // 4096))
 
 
@@ -50,7 +53,7 @@ def step(x: StepInputs, memory: StepMemory, options: StepOptions) -> tuple[Array
     """The normalised and gated output [B,HV,V], and the memory after the token."""
     batch, heads, key_dim, value_dim = memory.state.shape
     keys = Span(0, tile_size(key_dim, MAX_CHANNELS), key_dim)
-    value_width, schedule = _tiling(keys.width, value_dim)
+    value_width, schedule = _tiling(memory.held.filled.size, keys.width, value_dim)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), memory)
     memory, o = launch(
         functools.partial(_kernel, keys, value_width, options),

@@ -45,7 +45,7 @@ def unsupported(x: Operands, target: Target) -> str | None:
 
 def _tiling(key_width: int, value_dim: int) -> tuple[int, Schedule]:
     """The value channels of a program. They must not depend on the batch, or a sequence's rounding would."""
-    value_width = tile_size(value_dim, 32)
+    value_width = tile_size(value_dim, 64 if key_width <= 128 else 32)
     return value_width, Schedule(warps=max(1, key_width * value_width // 2048))
 
 
@@ -59,11 +59,11 @@ def run(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) ->
     # Without writes the program stays the same, and a stand-in takes the pool's place among the outputs.
     written = jax.ShapeDtypeStruct(pool.shape if options.writes else (1, *pool.shape[1:]), pool.dtype)
     o, pool = launch(
-        functools.partial(_kernel, keys, value_width, options),
+        functools.partial(_kernel, keys, value_width, x.q.shape[1], options),
         (pool, flat, routes, held),
         (written, jax.ShapeDtypeStruct(flat.v.shape, flat.v.dtype)),
         name="decode_tokens",
-        grid=(len(routes.starts), heads, pl.cdiv(value_dim, value_width)),
+        grid=(len(x.q if routes.starts is None else routes.starts), heads, pl.cdiv(value_dim, value_width)),
         schedule=schedule,
         aliases={0: 0} if options.writes else None,
     )[::-1]
@@ -73,6 +73,7 @@ def run(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) ->
 def _kernel(
     keys: Span,
     value_width: int,
+    length: int,
     options: PoolOptions,
     inputs: tuple[Ref, Operands, Routes, Held | None],
     outputs: tuple[Ref, Ref],
@@ -85,19 +86,34 @@ def _kernel(
     tile = Tile(head, keys, values, options.transposed)
     key_head = lax.div(head, jnp.int32(x.v.shape[1] // x.q.shape[1]))
 
-    start, count, source = routes.starts[sequence], routes.counts[sequence], routes.sources[sequence]
+    # Triton cannot see through it, so whatever is known of the routes, its loop, branches and layouts stay the same.
+    zero = sequence >> 31
+
+    def entry(table: Ref | None, index: Array, default: Any) -> Array:
+        return zero + default if table is None else table[index]
+
+    start, count = entry(routes.starts, sequence, sequence * length), entry(routes.counts, sequence, length)
+    source = entry(routes.sources, sequence, sequence)
+    snapshots = routes.targets is not None and routes.targets.ndim == 2
+    final = zero - 1 if snapshots or not options.writes else entry(routes.targets, sequence, source)
+
+    def target(place: Array) -> Array:
+        if routes.targets is None or not snapshots:
+            return jnp.where(place == count - 1, final, -1)
+        columns = routes.targets.shape[1]
+        return jnp.where(place < columns, routes.targets[sequence, jnp.minimum(place, columns - 1)], -1)
 
     def fetch(token: Array) -> _Token:
-        token = jnp.minimum(token, len(routes.valid) - 1)
+        token = jnp.minimum(token, len(x.q) - 1)
         beta = None
         if x.beta is not None:
             beta = values.read(x.beta, token, head) if x.beta.ndim == 3 else x.beta[token, head].astype(jnp.float32)
         q, k = keys.read(x.q, token, key_head), keys.read(x.k, token, key_head)
         u, gate = values.read(x.v, token, head), _read_gate(x.gate, keys, token, head)
-        return _Token(q, k, u, gate, beta, routes.valid[token], routes.targets[token])
+        return _Token(q, k, u, gate, beta, entry(routes.valid, token, 1), target(token - start))
 
     def advance(token: Array, carry: tuple[Array, _Token]) -> tuple[Array, _Token]:
-        state, (q, k, u, gate, beta, counts, target) = carry
+        state, (q, k, u, gate, beta, counts, slot) = carry
         upcoming, valid = fetch(token + 1), counts != 0  # its loads run beside this token's arithmetic
         if options.qk_l2norm:
             q, k = unit_length(q), unit_length(k)
@@ -106,8 +122,9 @@ def _kernel(
         if beta is not None:
             u = beta * (u - tile.contract(state, k))
         state = tile.plus_outer(state, k, jnp.where(valid, u, 0.0))
-        pl.when((target >= 0) & (target < written.shape[0]))(lambda: tile.write(written, target, state))
-        values.write(o, token, head, value=tile.contract(state, q) * options.scale)
+        pl.when(valid & (slot >= 0) & (slot < written.shape[0]))(lambda: tile.write(written, slot, state))
+        wanted = zero + int(options.outputs) > 0
+        pl.when(wanted)(lambda: values.write(o, token, head, value=tile.contract(state, q) * options.scale))
         return state, upcoming
 
     exists = (count > 0) & (source >= 0) & (source < pool.shape[0])
