@@ -13,7 +13,7 @@ from lax_linear.pallas_kernels.triton.fast_math import sigmoid
 
 MOST_CHANNELS = 8192
 ELEMENTS = 2048  # of a tile, unless one row has more
-PER_WARP = 512
+PER_WARP = 256
 STEPS = 16  # tiles per program, which writes one partial sum for the weight
 
 

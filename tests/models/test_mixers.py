@@ -105,7 +105,7 @@ def test_the_implementation_reaches_the_ops(caplog):
     with caplog.at_level(logging.INFO, "lax_linear"):
         jax.eval_shape(lambda: models.GatedDeltaNet(HIDDEN, implementation="reference", rngs=nnx.Rngs(0))(X))
     assert {r.op: r.implementation for r in caplog.records} == dict.fromkeys(
-        ["causal_conv1d", "linear_attention"], "reference"
+        ["causal_conv1d", "linear_attention", "rms_norm"], "reference"
     )
 
 

@@ -106,4 +106,5 @@ def choose_tuning(key_dim: int, dtype: Any, per_channel: bool, delta: bool, targ
         # At K = 256, two stages of the delta rule's three decayed operands do not fit.
         scan = Tiles(256, 128, Schedule(8, 1 if key_dim > 128 and per_channel and delta else 2))
     scores = Tiles(32 if per_channel and delta else 128, 0, Schedule(4, 1))
-    return Tuning(scores, scan, scan, Tiles(64, 64, Schedule(4, 1)))
+    wide = key_dim == 256 and not per_channel and target.capability == (9, 0)
+    return Tuning(scores, scan, scan, Tiles(128, 64, Schedule(8, 2)) if wide else Tiles(64, 64, Schedule(4, 1)))
