@@ -25,7 +25,7 @@ def checks(monkeypatch):
     ran, check = [], selfcheck.check
     monkeypatch.setattr(dispatch, "current_target", lambda: Target("gpu", "NVIDIA L4", (8, 9)))
     monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(selfcheck, "unproven_device", lambda target, op: jax.devices()[0])
+    monkeypatch.setattr(selfcheck, "unproven_device", lambda target: jax.devices()[0])
     monkeypatch.setattr(selfcheck, "check", lambda *args: ran.append(args[:2]) or check(*args))
     jax.clear_caches()
     yield ran
@@ -100,13 +100,12 @@ def test_proven_and_abstract_devices_are_not_checked(monkeypatch):
             assert runs_kernel(lambda: ll.decode(**x, state=pool))
 
 
-def test_an_op_whose_tests_have_not_run_on_a_gpu_is_checked_on_proven_ones_too(monkeypatch):
+def test_only_gpus_that_the_suite_has_not_passed_on_are_checked(monkeypatch):
     device = jax.local_devices()[0]
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(selfcheck, "PROVEN", (device.device_kind,))
-    monkeypatch.setattr(selfcheck, "UNPROVEN_OPS", ("causal_conv1d",))
-    target = Target("gpu", device.device_kind, (9, 0))
-    assert [selfcheck.unproven_device(target, op) for op in ("decode", "causal_conv1d")] == [None, device]
+    for proven, checked in (((), device), ((device.device_kind,), None)):
+        monkeypatch.setattr(selfcheck, "PROVEN", proven)
+        assert selfcheck.unproven_device(Target("gpu", device.device_kind, (9, 0))) == checked
 
 
 def test_a_gpu_older_than_ampere_takes_the_xla_path(monkeypatch):

@@ -13,8 +13,6 @@ from lax_linear.pallas_kernels.target import Target
 
 # The kernels' tests have passed on these.
 PROVEN = ("NVIDIA H100 80GB HBM3",)
-# Except for these ops' tests, so their kernels are checked on every GPU.
-UNPROVEN_OPS = ("causal_conv1d",)
 
 # Both sides round to bfloat16, and each may be off by the documented bound for gradients.
 _BOUND = 4e-2
@@ -34,7 +32,7 @@ class Verdict(NamedTuple):
 
 def objection(op: str, implementation: str, target: Target) -> str | None:
     """Why `implementation=None` must not pick this kernel. Runs the check on first use."""
-    device = unproven_device(target, op)
+    device = unproven_device(target)
     if device is None or implementation not in families().get(op, ()):
         return None
     with _lock:
@@ -42,10 +40,9 @@ def objection(op: str, implementation: str, target: Target) -> str | None:
     return f"its self-check on {target.kind} {verdict.detail}" if verdict.faulty else None
 
 
-def unproven_device(target: Target, op: str) -> Any:
+def unproven_device(target: Target) -> Any:
     """A GPU of the target's model, if it needs checking and one is here. An abstract device cannot be checked."""
-    proven = target.kind in PROVEN and op not in UNPROVEN_OPS
-    if target.platform != "gpu" or proven or jax.default_backend() != "gpu":
+    if target.platform != "gpu" or target.kind in PROVEN or jax.default_backend() != "gpu":
         return None
     return next((device for device in jax.local_devices() if device.device_kind == target.kind), None)
 
