@@ -29,7 +29,7 @@ def compile_both_passes(gpu, fn, arrays, **integers):
     ("gpu", "dtype", "channels", "packing"),
     [
         ("h100", jnp.bfloat16, 1536, {}),
-        ("a100", jnp.float32, 1000, {"cu_seqlens": (9,)}),
+        pytest.param("a100", jnp.float32, 1000, {"cu_seqlens": (9,)}, marks=pytest.mark.exhaustive),
         ("l4", jnp.float16, 1000, {"mask": (1, 2048), "segment_ids": (1, 2048)}),
     ],
 )

@@ -65,10 +65,10 @@ def test_random_shapes(implementation, op, sizes, dtype):
         pytest.param(
             None, True, (1, 128, 1, 1, 128, 128), {"cu_seqlens": np.array([0, 65])}, marks=[] if ON_GPU else slow
         ),
-        pytest.param("raw_scalar", True, (2, 1, 2, 4, 64, 128), {}, marks=[] if ON_GPU else slow),
-        pytest.param("raw_channel", False, (1, 65, 3, 3, 64, 128), {}, marks=[] if ON_GPU else slow),
+        pytest.param("raw_scalar", True, (2, 1, 2, 4, 64, 128), {}, marks=pytest.mark.many_launches),
+        pytest.param("raw_channel", False, (1, 65, 3, 3, 64, 128), {}, marks=pytest.mark.many_launches),
         pytest.param("raw_scalar", True, (1, 40, 1, 2, 64, 256), {}, marks=[] if ON_GPU else slow),
-        pytest.param("raw_channel", False, (2, 65, 1, 1, 128, 512), {}, marks=[] if ON_GPU else pytest.mark.exhaustive),
+        pytest.param("raw_channel", False, (2, 65, 1, 1, 128, 512), {}, marks=pytest.mark.many_launches),
     ],
 )
 def test_mosaic_with_each_count_of_tiles(gate, delta, shape, options):

@@ -63,7 +63,7 @@ class TestValues:
         assert_same_bits(early(changed), early(x))
 
 
-@cases(DEFAULT, ["gdn", "kda"], interpreted=["gdn"])
+@cases(DEFAULT, ["gdn", "kda"])
 def test_repeated_keys_stay_accurate(implementation, op, dtype):
     x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
     keys = x["k"].astype(np.float32)
