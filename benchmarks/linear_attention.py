@@ -80,9 +80,9 @@ def measure_jax(case: Case, *, profile: bool) -> dict[str, Any]:
 
     with machine(shared=True):
         shapes = jax.eval_shape(lambda: make_inputs(case))
-        start = time.perf_counter()
+        start = time.process_time()  # the clock would count the neighbours' compiling too
         training = jax.jit(with_backward).lower(*shapes).compile()
-        compile_seconds = time.perf_counter() - start
+        compile_seconds = time.process_time() - start
         inference = jax.jit(forward).lower(*shapes[:2]).compile()
         prepare = jax.jit(lambda: inputs_and_truth(case)).lower().compile()
         select = jax.jit(last_head).lower(inference.out_info).compile()
