@@ -31,6 +31,7 @@ from benchmarks.timing import kernel_milliseconds, milliseconds, temp_megabytes,
 
 TOLERANCE = 1e-2
 TIMEOUT_SECONDS = 240
+SETTLING_SECONDS = 0.4  # the previous case's process is still releasing the GPU
 PEERS = ("jla", "fla")
 
 
@@ -89,13 +90,17 @@ def measure_jax(case: Case, *, profile: bool) -> dict[str, Any]:
     with machine(shared=False):
         args, truth = prepare()
         calls = 3 if case.implementation == "xla" else 20
+        error = checked_error(select(inference(*args[:2])), truth)
+        time.sleep(SETTLING_SECONDS)
+        total = milliseconds(training, *args, calls=calls)
         return {
-            "error": checked_error(select(inference(*args[:2])), truth),
-            "forward_ms": milliseconds(inference, *args[:2], calls=calls),
-            "total_ms": milliseconds(training, *args, calls=calls),
+            "error": error,
+            "forward_ms": milliseconds(inference, *args[:2], calls=3 * calls),
+            "total_ms": total,
             "temp_mb": temp_megabytes(training),
             "compile_s": compile_seconds,
             **({"ms_by_kernel": kernel_milliseconds(lambda: training(*args))} if profile else {}),
+            **({"forward_ms_by_kernel": kernel_milliseconds(lambda: inference(*args[:2]))} if profile else {}),
         }
 
 
@@ -146,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", type=lambda text: Case(*text.split(":")), help="default: all")
     parser.add_argument("--out", type=Path, default=Path("linear_attention.json"))
-    parser.add_argument("--profile", action="store_true", help="also record each kernel's time in forward + backward")
+    parser.add_argument("--profile", action="store_true", help="also record each kernel's time")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--only-compile", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

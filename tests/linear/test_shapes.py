@@ -93,6 +93,18 @@ def test_a_long_row_is_scanned_in_pieces_that_join_exactly(implementation, op):
     assert program.count("name=linear_attention_scan") > 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["gdn", "kda"])
+def test_pieces_that_fill_the_gpu_join_exactly(op, monkeypatch):
+    """Each block then holds both tiles of values, which takes the most shared memory."""
+    monkeypatch.setattr(pieces, "_LEAST_CHUNKS", 1)
+    jax.clear_caches()
+    x = make_inputs(*OPS[op], shape=(1, 512, 1, 16, 128, 128), dtype="bfloat16")
+    x |= {name: x[name] / 20 for name in ("g", "beta")}
+    check("mosaic", x)
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
     ("gate", "delta", "least_chunks", "launches", "packing"),
     [

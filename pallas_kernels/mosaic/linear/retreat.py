@@ -84,7 +84,8 @@ class Retreat:
         self.me, self.slot = warpgroup() if workers > 1 else 0, feeds.throughout.slot(i)
         self.value_tile, self.key_tile = (self.me if n > 1 else 0 for n in (plan.value_tiles, plan.key_tiles))
         self.step, self.work = Step(plan, shared, 0 if feeds.keys else self.slot, self.slot), shared.work[self.me]
-        self.do, self.dv = shared.tokens[self.slot], shared.tokens[DV]
+        # Unless dv is an output, it is dead by the time `work` is needed. KDA has no room for both.
+        self.do, self.dv = shared.tokens[self.slot], shared.tokens[DV] if feeds.saved else shared.work
 
     def run(self, d_state: State) -> State:
         d_state = self._values(d_state)

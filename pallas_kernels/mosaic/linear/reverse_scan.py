@@ -53,7 +53,7 @@ def reverse_scan(plan: Plan, keys: Keys, v: Array, saved: Scanned | None, do: Ar
         )
     shared = keys.buffers(plan, 1 if feeds.keys else 2, 2) | pipeline_barriers([f for f in feeds if f], workers)
     shared |= {
-        "tokens": TileArray((3, workers)),
+        "tokens": TileArray((2 if saved is None else 3, workers)),
         "d_state": TileArray((workers, plan.key_tiles)),
         "work": TileArray((workers,)),
         "pairs": None if plan.per_channel else TileArray((2,)),

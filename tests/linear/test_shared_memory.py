@@ -1,0 +1,51 @@
+"""Every launch that Mosaic can be asked for fits in an H100's shared memory. They are too many to compile."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import lax_linear as ll
+from benchmarks.offline import GPUS
+from lax_linear.pallas_kernels.mosaic.backend import plgpu
+from tests.linear.problems import OPS, skip_without_mosaic
+from tests.support import pretend_device
+
+KIND, *_, LIMIT = GPUS["h100"]
+ALIGNMENT, BARRIERS = 1024, 256
+
+# Rows, length and heads: whole scans; split ones; pieces that fill the GPU; pieces that do not.
+SIZES = [(8, 4096, 16), (2, 8192, 32), (1, 32768, 16), (1, 4096, 1)]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_launch_fits(op, monkeypatch):
+    skip_without_mosaic()
+    needs = {}
+
+    def kernel(_, *, out_type, scratch_types, compiler_params, kernel_name, **options):
+        buffers = [spec for spec in scratch_types.values() if hasattr(spec, "dtype")]
+        blocks = sum(-(-math.prod(spec.shape) * jnp.dtype(spec.dtype).itemsize // ALIGNMENT) for spec in buffers)
+        need = blocks * ALIGNMENT + BARRIERS + compiler_params.reduction_scratch_bytes
+        needs[need] = kernel_name
+        return lambda *_: [jnp.zeros(a.shape, a.dtype) for a in out_type]
+
+    def loss(q, v, raw, beta, packing):
+        g = ll.RawDecay(raw, jnp.zeros(raw.shape[2]), jnp.zeros(raw.shape[2:]))
+        return ll.linear_attention(q, q, v, g, beta, qk_l2norm=True, **packing, implementation="mosaic")[0].sum()
+
+    jax.clear_caches()
+    monkeypatch.setattr(plgpu, "kernel", kernel)
+    gate, delta = OPS[op]
+    for (rows, length, heads), *widths in itertools.product(SIZES, (64, 128), (64, 128)):
+        q, v = (jax.ShapeDtypeStruct((rows, length, heads, width), jnp.bfloat16) for width in widths)
+        scalar = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
+        raw = jax.ShapeDtypeStruct(q.shape, jnp.float32) if gate == "channel" else scalar
+        packing = {"segment_ids": jax.ShapeDtypeStruct((rows, length), jnp.int32)}
+        with pretend_device(KIND):
+            jax.eval_shape(jax.grad(loss), q, v, raw, scalar if delta else None, packing)
+    jax.clear_caches()  # they hold programs without kernels
+    assert {"linear_attention_scan", "linear_attention_reverse_scan"} <= set(needs.values())
+    assert LIMIT / 2 < max(needs) <= LIMIT, needs[max(needs)]
