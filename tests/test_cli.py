@@ -36,7 +36,7 @@ def test_every_model_beats_the_bigram_on_the_default_text(name, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param("mamba2", marks=pytest.mark.exhaustive), "hybrid"])
+@pytest.mark.parametrize("name", ["mamba2", pytest.param("hybrid", marks=pytest.mark.exhaustive)])
 def test_the_other_kinds_of_model_start_to_learn(name, capsys):
     assert main(["train", "--model", name, "--steps", "8"]) == 0
     output = capsys.readouterr().out

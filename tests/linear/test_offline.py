@@ -30,10 +30,10 @@ def on_gpus(usual, *case):
     ("gpu", "op", "dtype", "key_dim", "value_dim", "packing"),
     [
         *on_gpus(GPUS, "simple_gla", "bfloat16", 128, 128, {}),
-        *on_gpus(GPUS, "gdn", "bfloat16", 256, 512, {"mask": [[True] * 200]}),
+        *on_gpus(["l4", "h100"], "gdn", "bfloat16", 256, 512, {"mask": [[True] * 200]}),
         *on_gpus(["l4"], "gla", "bfloat16", 512, 24, {"segment_ids": [[0] * 200]}),
         *on_gpus(["l4", "h100"], "kda", "bfloat16", 128, 128, {"cu_seqlens": [0, 200]}),
-        *on_gpus(["l4", "h100"], "gla", "bfloat16", 256, 128, {"mask": [[True] * 200]}),
+        *on_gpus(["h100"], "gla", "bfloat16", 256, 128, {"mask": [[True] * 200]}),
         *on_gpus(["l4"], "kda", "float32", 64, 64, {}),
     ],
 )

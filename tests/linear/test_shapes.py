@@ -35,7 +35,7 @@ slow, quick = pytest.mark.slow, pytest.mark.quick
         pytest.param("fixed", True, "bfloat16", (1, 65, 1, 1, 192, 24), marks=slow),
         pytest.param("raw_bounded_scalar", False, "float32", (1, 63, 1, 2, 40, 72), marks=slow),
         pytest.param("raw_channel", False, "float16", (1, 65, 1, 1, 24, 8), marks=slow),
-        pytest.param("scalar", True, "bfloat16", (1, 130, 1, 1, 512, 512), marks=slow),
+        pytest.param("scalar", True, "bfloat16", (1, 130, 1, 1, 512, 512), marks=pytest.mark.exhaustive),
         pytest.param("channel", True, "bfloat16", (1, 130, 1, 1, 256, 512), marks=slow),
     ],
 )

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from tests.linear.problems import OPS, cases, check, make_inputs, run, shape_for, truth, unit
 from tests.support import BOUNDS, assert_close, assert_same_bits, relative_error
@@ -32,6 +33,7 @@ class TestValues:
         assert (o.dtype, state.dtype) == (dtype, "float32")
         assert jax.tree.map(lambda a: a.dtype, gradients) == jax.tree.map(lambda a: a.dtype, x)
 
+    @pytest.mark.many_launches
     def test_decay_of_any_strength(self, implementation, op, dtype):
         x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
         for name, g in gates(x["g"]):
@@ -85,3 +87,10 @@ def test_beta_of_zero_has_a_gradient(implementation, op, dtype):
     x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
     (_, got), _ = check(implementation, x | {"beta": np.zeros_like(x["beta"])})
     assert np.abs(got["beta"]).max() > 0.1
+
+
+@pytest.mark.slow
+def test_mosaic_splits_a_chunk_whose_gates_are_too_strong_for_one_round():
+    x = make_inputs(*OPS["kda"], shape=(1, 64, 1, 1, 64, 64), dtype="bfloat16")
+    x["g"][..., ::4] -= 20.0
+    check("mosaic", x)

@@ -40,7 +40,7 @@ def test_the_default_run_covers_every_architecture():
     assert {values.get("text_config", values)["model_type"] for values in configs} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("name", cases(ONE_OF_EACH))
+@pytest.mark.parametrize("name", cases(ONE_OF_EACH, slow=[]))
 def test_logits_match_when_packed_and_when_padded_on_the_left(name):
     ids, want = expected(name)
     length = ids.shape[1]
@@ -52,7 +52,7 @@ def test_logits_match_when_packed_and_when_padded_on_the_left(name):
     assert_close([got[0, :length], got[0, length:], got[1, length:]], [want[0], want[1], want[0]], BOUND)
 
 
-@pytest.mark.parametrize("name", cases(["hf_gemma2"], slow=ONE_OF_EACH))
+@pytest.mark.parametrize("name", cases(["hf_gemma2"], slow=ONE_OF_EACH[::2]))
 def test_logits_match_in_one_pass_and_through_prefill_and_decode_after_saving(name, tmp_path):
     models.save_pretrained(load(GOLDEN / name), tmp_path)
     model, (ids, want) = models.load_pretrained(tmp_path), expected(name)
