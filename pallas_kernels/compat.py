@@ -37,5 +37,8 @@ def decoding_options(batch: int) -> dict[str, Any]:
 # Whether `shard_map`'s checks are on, and a context that sets it. JAX has no public name for this.
 manual_checks = _config._check_vma
 
+# From 0.12 on, Mosaic GPU refuses a strided store to global memory unless it is marked as unoptimized.
+MOSAIC_CHECKS_STORES = JAX_VERSION >= (0, 12)
+
 # Mosaic GPU's interface changes with every release, so its kernels run only where they were tested.
 MOSAIC_SUPPORTED = (0, 11, 2) <= JAX_VERSION < (0, 13)

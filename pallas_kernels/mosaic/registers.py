@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lax_linear.pallas_kernels import compat
 from lax_linear.pallas_kernels.mosaic import ptx
 from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, interpreted, loop_zero, plgpu
 
@@ -27,6 +28,14 @@ def load_per_row(ref: Ref) -> Array:
 
 def load_per_column(ref: Ref) -> Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+
+
+def store_for_head(ref: Ref, chunk: Array, head: Array, vector: Array) -> None:
+    """Into a [chunks,CHUNK,HV] array."""
+    if compat.MOSAIC_CHECKS_STORES and not interpreted():
+        plgpu.store(ref.at[chunk, :, head], vector.astype(ref.dtype), optimized=False)
+    else:
+        ref[chunk, :, head] = vector.astype(ref.dtype)
 
 
 def per_row(vector: Array) -> Array:

@@ -28,7 +28,7 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     write_state,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import load_per_row, row_zeros
+from lax_linear.pallas_kernels.mosaic.registers import load_per_row, row_zeros, store_for_head
 from lax_linear.pallas_kernels.mosaic.tiles import TileArray
 
 _INVERSE = ("inverse",)
@@ -150,7 +150,7 @@ def _kernel(
         factors, sums, chunk = Factors(plan, shared.scalars.at[slot], None), shared.sums.at[slot], window(i).chunk
         if plan.delta:
             d_beta = scalars.sum_of_tiles(sums, scalars.Z_U, tiles) / factors.nonzero_beta()
-            out.d_beta[chunk, :, head] = d_beta.astype(out.d_beta.dtype)
+            store_for_head(out.d_beta, chunk, head, d_beta)
         if plan.per_channel:
             for n in range(plan.key_tiles):
                 out.d_carry[chunk, head, n] = load_per_row(sums.at[scalars.CARRY, n])
@@ -162,7 +162,7 @@ def _kernel(
                     i > 0, load_per_row(out.d_raw.at[index, head, n]), row_zeros()
                 )
             dg *= gate.by_input
-        out.d_gate[chunk, :, head] = dg.astype(out.d_gate.dtype)
+        store_for_head(out.d_gate, chunk, head, dg)
 
     chores = keys.chores(plan, shared, feeds.throughout, window, head)
     chores = chores if late is None else chores._replace(finish=finish)

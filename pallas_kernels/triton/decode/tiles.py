@@ -39,7 +39,10 @@ class Span(NamedTuple):
     size: int
 
     def at(self, offset: Index = 0) -> Any:
-        return pl.ds(_index(offset + self.start), self.width)
+        start = offset + self.start
+        if isinstance(start, int) and self.size % self.width:
+            start = jnp.int32(start) * 1  # Pallas may refuse an overhang that it can see, even a masked one.
+        return pl.ds(_index(start), self.width)
 
     def inside(self, *new_axes: int) -> Array | None:
         if self.size % self.width == 0:
