@@ -21,9 +21,10 @@ def in_parts(run: Callable[[Operands], tuple[Array, Array]], x: Operands) -> tup
     def repeated(tree: object, axis: int) -> Array:
         return jax.tree.map(lambda a: jnp.repeat(a, parts, axis), tree)
 
-    g: Array | RawDecay = repeated(x.gate, 2)
+    gate = repeated(x.gate, 2)
+    g: Array | RawDecay = gate
     if isinstance(x.g, RawDecay):
-        g = RawDecay(repeated(x.gate, 2), repeated(x.g.a_log, 0), repeated(x.g.dt_bias, 0), x.g.lower_bound)
+        g = RawDecay(gate, repeated(x.g.a_log, 0), repeated(x.g.dt_bias, 0), x.g.lower_bound)
     state = x.state
     if state is not None:
         state = state.reshape(-1, key_dim, parts, WIDEST).swapaxes(1, 2).reshape(-1, heads * parts, key_dim, WIDEST)
