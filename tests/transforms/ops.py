@@ -68,6 +68,11 @@ def _op(function, implementations=("reference", "xla"), packing=True, **argument
     return Op(function, arrays | (packed(2, 24) if packing else {}), axes, implementations)
 
 
+def _norm(function, **second):
+    """test_norms.py transforms the kernel, which takes no mesh."""
+    return _op(functools.partial(function, eps=1e-6), ("xla",), False, x=_KEYS, **second, weight=("", 16))
+
+
 def _selective_scan(a, **arguments):
     return ll.selective_scan(a=-jnp.exp(a), **arguments)
 
@@ -111,22 +116,8 @@ OPS = {
     "depth": _op(ll.depth_attention, (None,), False, sources=(".bt", 3, 2, 24, 8), weight=("", 8)),
     "rope": _ROPE._replace(arrays=_ROPE.arrays | {"positions": _COUNTING}),
     "loss": _LOSS._replace(arrays=_LOSS.arrays | {"labels": _COUNTING}),
-    "gated_norm": _op(
-        functools.partial(ll.gated_rms_norm, eps=1e-6, implementation="xla"),
-        (None,),
-        False,
-        x=_KEYS,
-        gate=_KEYS,
-        weight=("", 16),
-    ),
-    "add_norm": _op(
-        functools.partial(ll.add_rms_norm, eps=1e-6, implementation="xla"),
-        (None,),
-        False,
-        x=_KEYS,
-        residual=_KEYS,
-        weight=("", 16),
-    ),
+    "gated_norm": _norm(ll.gated_rms_norm, gate=_KEYS),
+    "add_norm": _norm(ll.add_rms_norm, residual=_KEYS),
 }
 
 
@@ -138,7 +129,7 @@ def every_op(*default, slow=(), where=lambda name, implementation: True):
     return pytest.mark.parametrize(("name", "implementation"), params)
 
 
-PER_TOKEN = [f"{name}-None" for name, op in OPS.items() if op.implementations == (None,)]
+PER_TOKEN = [f"{name}-{op.implementations[0]}" for name, op in OPS.items() if len(op.implementations) == 1]
 OTHER_KERNELS = ["selective-triton", "softmax-triton"]
 
 
