@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from lax_linear.pallas_kernels.decay import RawDecay
+from lax_linear.pallas_kernels.packing import Packing
 
 L2NORM_EPS = 1e-6
 
@@ -51,3 +53,9 @@ class Options:
 
     scale: float
     qk_l2norm: bool
+
+
+def across_unit_vectors(d: Array, x: Array, packing: Packing) -> Array:
+    """Finishes the gradient `d` of an l2-normalised q or k, `x`: a change along `x` has no effect."""
+    wide = packing.keep_valid(x).astype(jnp.float32)
+    return d - wide * jnp.sum(wide * d, 3, keepdims=True) / (jnp.sum(wide * wide, 3, keepdims=True) + L2NORM_EPS)

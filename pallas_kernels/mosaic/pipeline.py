@@ -45,11 +45,12 @@ class Feed:
     slots: int
     copies: int
     prepared: bool = False  # whether `Chores` write to them too
+    fills: int = 1  # in each step of the loop, with `copies` copies each; the methods' `step` counts fills
 
     def barriers(self, workers: int) -> dict[str, Any]:
         return {
             f"{self.name}_ready": plgpu.Barrier(num_arrivals=self.copies + self.prepared, num_barriers=self.slots),
-            f"{self.name}_landed": plgpu.Barrier(num_arrivals=self.copies),
+            f"{self.name}_landed": plgpu.Barrier(num_arrivals=self.copies) if self.copies else None,
             f"{self.name}_free": plgpu.Barrier(num_arrivals=workers, num_barriers=self.slots),
         }
 
@@ -134,8 +135,10 @@ def run_pipeline(
     def fill(step: Array, fetched: Any) -> Any:
         rows, upcoming = skipped(step), chores.fetch(step + 1)
         for feed, copies in feeds.items():
-            feed.reclaim(shared, step, chores)
-            feed.fill(shared, step, copies(step), rows)
+            pending = copies(step)
+            for n in range(feed.fills):
+                feed.reclaim(shared, step * feed.fills + n, chores)
+                feed.fill(shared, step * feed.fills + n, pending[n * feed.copies : (n + 1) * feed.copies], rows)
             if feed.prepared:
                 chores.prepare(step, fetched)
                 feed.mark_prepared(shared, step)
@@ -156,7 +159,7 @@ def run_pipeline(
             plgpu.set_max_registers(24, action="decrease")
         repeat(0, steps, fill, chores.fetch(jnp.int32(0)))
         for feed in feeds:
-            repeat(steps, steps + feed.slots, functools.partial(drain, feed))
+            repeat(steps * feed.fills, steps * feed.fills + feed.slots, functools.partial(drain, feed))
 
     def consume() -> None:
         if workers > 1:

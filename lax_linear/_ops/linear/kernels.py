@@ -11,7 +11,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from lax_linear.pallas_kernels.mosaic.linear import driver as mosaic
-from lax_linear.pallas_kernels.mosaic.linear import wide_values
 from lax_linear.pallas_kernels.operands import Operands, Options
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.triton.linear import driver as triton
@@ -23,15 +22,8 @@ RESIDUALS = "linear_attention"
 BACKENDS: dict[str, ModuleType] = {"mosaic": mosaic, "triton": triton}
 
 
-def linear_attention(x: Operands, packing: Packing, options: Options, backend: str) -> tuple[Array, Array]:
-    def run(x: Operands) -> tuple[Array, Array]:
-        return _differentiable(x, packing, options, backend)
-
-    return wide_values.in_parts(run, x) if backend == "mosaic" else run(x)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _differentiable(x: Operands, packing: Packing, options: Options, backend: str) -> tuple[Array, Array]:
+def linear_attention(x: Operands, packing: Packing, options: Options, backend: str) -> tuple[Array, Array]:
     return BACKENDS[backend].forward(x, packing, options, for_gradients=False)[:2]
 
 
@@ -48,4 +40,4 @@ def _backward(options: Options, backend: str, saved: Any, cotangents: tuple[Any,
     return BACKENDS[backend].backward(x, packing, options, residuals, do, d_final), None
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+linear_attention.defvjp(_forward, _backward, symbolic_zeros=True)

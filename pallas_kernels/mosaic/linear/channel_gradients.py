@@ -16,6 +16,7 @@ from lax_linear.pallas_kernels.mosaic.linear.activation import Activated, clampe
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, only_valid, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, chunk_window, key_head, token_output
+from lax_linear.pallas_kernels.mosaic.linear.parts import terms
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
@@ -35,11 +36,11 @@ from lax_linear.pallas_kernels.mosaic.registers import (
     widen,
     zeros,
 )
-from lax_linear.pallas_kernels.mosaic.tiles import TileArray, matmul, publish
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles, matmul, publish
 
 
 class ChannelGradients(NamedTuple):
-    dq: Any  # per value head
+    dq: Any  # `Terms`
     dk: Any
     d_gate: Any
     d_a_log: Any  # partial sums per chunk, head and key tile, for a raw gate
@@ -58,16 +59,14 @@ class _Inputs(NamedTuple):
 def channel_gradients(
     plan: Plan, q: Array, k: Array, gate: ChannelGate, scores: Scores, back: Reversed, layout: Layout
 ) -> ChannelGradients:
-    keys, partial = token_output(plan, plan.key_tiles), None if gate.rate is None else plan.vectors(plan.key_tiles)
+    keys, partial = terms(plan, 1), None if gate.rate is None else plan.vectors(plan.key_tiles)
     outputs = ChannelGradients(keys, keys, token_output(plan, plan.key_tiles, gate.values.dtype), partial, partial)
-    # dq and dk of all key tiles stay here until their l2 norms' parts are known; the last tile's reuse the work space.
-    held = 2 * (plan.key_tiles - 1)
     shared = {
         "keys": TileArray((2,)),
         "gate": gate.buffer(),
         "log_decay": TileArray((1,), jnp.float16),
         "pairs": TileArray((1 + plan.delta,)),
-        "work": TileArray((held + 3,)),
+        "work": TileArray((2 * _waiting_tiles(plan) + 3,)),
         "d_k_write": TileArray((1,)),
         "loaded": plgpu.Barrier(num_arrivals=4 + plan.delta + gate.parts),
         "pairs_loaded": plgpu.Barrier(),
@@ -84,6 +83,11 @@ def channel_gradients(
     )
 
 
+def _waiting_tiles(plan: Plan) -> int:
+    """dq and dk of all key tiles wait until their l2 norms' parts are known; the last tile's reuse the work space."""
+    return plan.key_tiles - 1 if plan.finishes_l2norm else 0
+
+
 def _kernel(plan: Plan, x: _Inputs, out: ChannelGradients, shared: SimpleNamespace, index: Array, head: Array) -> None:
     window = chunk_window(x.layout, index)
     pl.when(window.size > 0)(lambda: _Chunk(plan, x, out, shared, window, head).run())
@@ -97,13 +101,13 @@ class _Chunk:
         self.here, self.valid = (window.chunk, head), valid_rows(x.layout, window)
         norms = None if x.scores.norms is None else x.scores.norms.at[self.here]
         self.factors = Factors(plan, x.layout.documents.at[window.chunk] if plan.shares_chunks else None, norms)
-        self.work = [shared.work[2 * (plan.key_tiles - 1) + n] for n in range(3)]
+        self.work = [shared.work[2 * _waiting_tiles(plan) + n] for n in range(3)]
 
     def run(self) -> None:
         plan, shared = self.plan, self.shared
         Copy(self.x.back.d_pairs.at[self.here], shared.pairs).start(shared.pairs_loaded)
         along = repeat(0, plan.key_tiles, self._tile, [row_zeros(), row_zeros()])
-        if plan.options.qk_l2norm:
+        if plan.finishes_l2norm:
             for i in reversed(range(plan.key_tiles)):
                 if i < plan.key_tiles - 1:
                     plgpu.commit_smem()
@@ -112,7 +116,7 @@ class _Chunk:
                     plgpu.barrier_wait(shared.keys_loaded)
                     self._zero_skipped_rows()
                 for which in (Q, K):
-                    d, radial = shared.work[2 * i + which], along[which] * jnp.square(self.factors.norm(which))
+                    d, radial = self._gradient(i, which), along[which] * jnp.square(self.factors.norm(which))
                     d.store(d.wide() - self._key(which) * per_row(radial))
                 self._write_keys(i)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -134,6 +138,9 @@ class _Chunk:
     def _zero_skipped_rows(self) -> None:
         if skipped := self.window.skipped(self.x.layout):
             pl.when(skipped.any)(lambda: skipped.zero([self.shared.keys[Q], self.shared.keys[K]]))
+
+    def _gradient(self, i: Array | int, which: int) -> Tiles:
+        return self.shared.work[2 * i + which] if self.plan.finishes_l2norm else self.work[which]
 
     def _key(self, which: int) -> Array:
         return self.shared.keys[which].wide()
@@ -186,9 +193,9 @@ class _Chunk:
         totals = []
         for which, d, scale in ((Q, dq, factors.q_scale()), (K, dk, factors.norm(K))):
             d = (d + undecayed * self._scaled(1 - which)) * per_row(scale)
-            shared.work[2 * i + which].store(d)
-            totals.append(along[which] + jnp.sum(d * self._key(which), 1) if plan.options.qk_l2norm else along[which])
-        if not plan.options.qk_l2norm:
+            self._gradient(i, which).store(d)
+            totals.append(along[which] + jnp.sum(d * self._key(which), 1) if plan.finishes_l2norm else along[which])
+        if not plan.finishes_l2norm:
             self._write_keys(i)
         self._write_gate(i, dg)
         return totals
@@ -229,4 +236,4 @@ class _Chunk:
     def _write_keys(self, i: Array | int) -> None:
         plgpu.commit_smem()
         for which, out in ((Q, self.out.dq), (K, self.out.dk)):
-            self.window.write(self.shared.work[2 * i + which], out, self.head * self.plan.key_tiles + i)
+            out.write(self._gradient(i, which), self.window, self.head * self.plan.key_tiles + i, self.plan.key_tiles)

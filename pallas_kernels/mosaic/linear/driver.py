@@ -12,17 +12,20 @@ from lax_linear.pallas_kernels.mosaic.backend import TILE, unavailable
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gradients import ChannelGradients, channel_gradients
 from lax_linear.pallas_kernels.mosaic.linear.joining import incoming_states
-from lax_linear.pallas_kernels.mosaic.linear.layout import Chunking, Layout, TokenOutput
+from lax_linear.pallas_kernels.mosaic.linear.layout import Chunking, Layout
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
-from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import reverse_scan
+from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import reverse_scan, state_gradient
 from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scan
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores, chunk_scores
 from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys
-from lax_linear.pallas_kernels.operands import Operands, Options
+from lax_linear.pallas_kernels.mosaic.linear.wide_scans import wide_reverse_scan, wide_scan
+from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.target import Target
+
+_WIDTHS = (64, 128, 256, 384, 512)
 
 
 class Residuals(NamedTuple):
@@ -37,8 +40,8 @@ def unsupported(x: Operands, target: Target) -> str | None:
         return reason
     if x.q.dtype != jnp.bfloat16:
         return f"q, k and v are {x.q.dtype}, not bfloat16"
-    if x.q.shape[3] not in (64, 128) or x.v.shape[3] not in (64, 128, 256, 384, 512):
-        return f"K = {x.q.shape[3]} must be 64 or 128, and V = {x.v.shape[3]} 64 or a multiple of 128 up to 512"
+    if x.q.shape[3] not in _WIDTHS or x.v.shape[3] not in _WIDTHS:
+        return f"K = {x.q.shape[3]} and V = {x.v.shape[3]} must each be 64, or a multiple of 128 up to 512"
     if x.gate.dtype == jnp.float64:
         return "the gate is float64"
     if x.q.shape[0] * x.q.shape[1] >= 2**30:
@@ -52,10 +55,10 @@ def forward(x: Operands, packing: Packing, options: Options, *, for_gradients: b
     scores = chunk_scores(plan, q, k, _channel_gate(x), _token_scalars(x, chunking), layout)
     keys, initial, transition = _keys(x, chunking, scores, layout), x.state, None
     if plan.pieces > 1:
-        alone = scan(plan, keys, v, None, outputs=False, keep=False)
+        alone = _scan(plan, keys, v, None)
         transition = _delta_transitions(plan, keys) if plan.delta else alone.decay
         initial = incoming_states(plan, transition, alone.final, x.state, reverse=False)
-    scanned = scan(plan, keys, v, initial, outputs=True, keep=for_gradients)
+    scanned = _scan(plan, keys, v, initial, outputs=True, keep=for_gradients)
     residuals = Residuals(layout, scores, scanned._replace(final=None, o=None), transition) if for_gradients else None
     return chunking.join_tails(scanned.o, x.v.shape), scanned.final[plan.pieces - 1 :: plan.pieces], residuals
 
@@ -66,15 +69,21 @@ def backward(
     plan, chunking = _set_up(x, packing, options)
     keys, v, do = _keys(x, chunking, saved.scores, saved.layout), _flat(x.v), _flat(do)
     if saved.transition is not None:
-        offset = reverse_scan(plan, keys, v, None, do, None).d_initial
+        offset = state_gradient(plan, keys, do, None)
         d_final = incoming_states(plan, saved.transition, offset, d_final, reverse=True)
-    elif pieces.leaves_half_idle(plan.sequences * plan.heads, plan.run_chunks):
+    elif pieces.leaves_half_idle(plan.whole_scans * plan.key_parts, plan.run_chunks):
         # Two halves need no transition: a light scan over the second gives the gradient that the first ends with.
         runs = chunking.runs(2)
-        middle = reverse_scan(plan, _with_runs(keys, runs[1::2]), v, None, do, d_final).d_initial
+        middle = state_gradient(plan, _with_runs(keys, runs[1::2]), do, d_final)
         ends = jnp.stack([middle, jnp.zeros_like(middle) if d_final is None else d_final], 1)
         plan, keys, d_final = dataclasses.replace(plan, pieces=2), _with_runs(keys, runs), lax.collapse(ends, 0, 2)
-    back = reverse_scan(plan, keys, v, saved.scanned, do, d_final)
+    if plan.wide:
+        values = wide_reverse_scan(plan, keys, do, d_final, values=True)
+        dv = chunking.join_tails(values.dv, v.shape)
+        back = reverse_scan(plan, keys, saved.scanned, v, do, d_final, dv if plan.delta else None)
+    else:
+        values = back = reverse_scan(plan, keys, saved.scanned, v, do, d_final, None)
+        dv = chunking.join_tails(back.dv, v.shape)
     d: Reversed | ChannelGradients = back
     if gate := _channel_gate(x):
         d = channel_gradients(plan, _flat(x.q), _flat(x.k), gate, saved.scores, back, saved.layout)
@@ -82,15 +91,11 @@ def backward(
     else:
         dg = _scalar_gate_gradient(x, chunking, back, keys.layout)
     d_beta = None if x.beta is None else packing.keep_valid(chunking.join(back.d_beta)).astype(x.beta.dtype)
-
-    def per_key_head(written: TokenOutput) -> Array:
-        grouped = chunking.join_tails(written, (*x.q.shape[:3], plan.group, x.q.shape[3]))
-        return grouped[:, :, :, 0] if plan.group == 1 else grouped.astype(jnp.float32).sum(3).astype(x.q.dtype)
-
-    d_state = None if x.state is None else back.d_initial[:: plan.pieces]
-    return Operands(
-        per_key_head(d.dq), per_key_head(d.dk), chunking.join_tails(back.dv, x.v.shape), dg, d_beta, d_state
-    )
+    dq, dk = (terms.total(chunking, x.q.shape) for terms in (d.dq, d.dk))
+    if options.qk_l2norm and not plan.finishes_l2norm:
+        dq, dk = across_unit_vectors(dq, x.q, packing), across_unit_vectors(dk, x.k, packing)
+    d_state = None if x.state is None else values.d_initial[:: plan.pieces]
+    return Operands(dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape), dg, d_beta, d_state)
 
 
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
@@ -102,7 +107,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         tokens=batch * length,
         chunks=chunks,
         sequences=sequences,
-        pieces=pieces.count_pieces(sequences * heads, chunks // sequences),
+        pieces=1,
         heads=heads,
         group=heads // key_heads,
         key_tiles=key_dim // TILE,
@@ -114,7 +119,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         skips=chunking.ragged or packing.valid is not None,
         shares_chunks=packing.documents is not None and not own_states,
     )
-    return plan, chunking
+    return dataclasses.replace(plan, pieces=pieces.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 
 
 def _flat(a: Array) -> Array:
@@ -146,14 +151,18 @@ def _with_runs(keys: Keys, runs: Array) -> Keys:
     return keys._replace(layout=keys.layout._replace(runs=runs))
 
 
+def _scan(
+    plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool = False, keep: bool = False
+) -> Scanned:
+    return (wide_scan if plan.wide else scan)(plan, keys, v, initial, outputs=outputs, keep=keep)
+
+
 def _delta_transitions(plan: Plan, keys: Keys) -> Array:
-    return scan(
-        dataclasses.replace(plan, value_tiles=plan.key_tiles), keys, None, None, outputs=False, keep=False
-    ).final
+    return _scan(dataclasses.replace(plan, value_tiles=plan.key_tiles), keys, None, None).final
 
 
 def _scalar_gate_gradient(x: Operands, chunking: Chunking, back: Reversed, layout: Layout) -> Array | RawDecay:
-    dx = chunking.join(back.d_gate)
+    dx = chunking.join(back.d_gate).astype(x.gate.dtype)
     if not isinstance(x.g, RawDecay):
         return dx
     d_a_log, d_bias = jnp.where(layout.runs[:, 1, None, None, None] > 0, back.d_raw, 0.0).sum((0, 3)).T

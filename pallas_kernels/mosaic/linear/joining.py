@@ -1,4 +1,4 @@
-"""`pieces.incoming_states` in one launch."""
+"""`pieces.incoming_states` in one launch, where a transition fits in shared memory."""
 
 import functools
 from types import SimpleNamespace
@@ -6,15 +6,19 @@ from types import SimpleNamespace
 from jax import Array
 from jax.experimental import pallas as pl
 
+from lax_linear.pallas_kernels import pieces
 from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, launch, repeat
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.stepping import State, read_state, write_state
+from lax_linear.pallas_kernels.mosaic.linear.stepping import Held, Span, State
 from lax_linear.pallas_kernels.mosaic.registers import load_per_row, load_tile, narrow, per_row, widen
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results
 
 
 def incoming_states(plan: Plan, transition: Array, offset: Array, start: Array | None, *, reverse: bool) -> Array:
     """`transition` is [runs,HV,K,K] under the delta rule, and otherwise its diagonal as [runs,HV,key tile,TILE]."""
+    if plan.wide:
+        transition = transition if plan.delta else transition.reshape(*transition.shape[:2], -1)
+        return pieces.incoming_states(plan.pieces, transition, offset, start, reverse=reverse)
     shared = {"matrix": TileArray((plan.key_tiles, plan.key_tiles, 2)), "state": TileArray((plan.key_tiles, 2))}
     return launch(
         functools.partial(_kernel, plan, reverse),
@@ -28,9 +32,10 @@ def incoming_states(plan: Plan, transition: Array, offset: Array, start: Array |
 
 def _kernel(plan: Plan, reverse: bool, inputs: tuple, out: Ref, shared: SimpleNamespace, *place: Array) -> None:
     (transition, offset, start), (sequence, head, tile), keys = inputs, place, range(plan.key_tiles)
+    whole = Held(sequence, head, Span(0, plan.key_tiles), tile)
 
-    def run(step: Array | int) -> Array:
-        return sequence * plan.pieces + (plan.pieces - 1 - step if reverse else step)
+    def piece(step: Array | int) -> Held:
+        return whole._replace(run=sequence * plan.pieces + (plan.pieces - 1 - step if reverse else step))
 
     def terms(i: int) -> list:
         """Two 16-bit parts of each factor keep 16 bits of the product."""
@@ -40,8 +45,8 @@ def _kernel(plan: Plan, reverse: bool, inputs: tuple, out: Ref, shared: SimpleNa
         ]
 
     def through(step: Array, state: State) -> State:
-        write_state(out, run(step), head, tile, state)
-        added, matrix = read_state(plan, offset, run(step), head, tile), transition.at[run(step), head]
+        piece(step).write(out, state)
+        added, matrix = piece(step).read(offset), transition.at[piece(step).run, head]
         if not plan.delta:
             return [added[i] + state[i] * per_row(load_per_row(matrix.at[i])) for i in keys]
         blocks = {
@@ -53,8 +58,7 @@ def _kernel(plan: Plan, reverse: bool, inputs: tuple, out: Ref, shared: SimpleNa
         publish(*(part for tiles, value in values for part in _in_two_parts(tiles, value)))
         return results([Sum(*terms(i), onto=added[i]) for i in keys])
 
-    state = repeat(0, plan.pieces - 1, through, read_state(plan, start, sequence, head, tile))
-    write_state(out, run(plan.pieces - 1), head, tile, state)
+    piece(plan.pieces - 1).write(out, repeat(0, plan.pieces - 1, through, whole.read(start)))
 
 
 def _in_two_parts(tiles: Tiles, value: Array) -> list[tuple[Tiles, Array]]:

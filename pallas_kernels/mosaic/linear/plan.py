@@ -1,6 +1,6 @@
 """The static shape of a call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from lax_linear.pallas_kernels.mosaic.backend import TILE
 from lax_linear.pallas_kernels.operands import Options
+
+PART_TILES = 2  # the most key or value tiles whose gradients one block takes
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,35 @@ class Plan:
     def run_chunks(self) -> int:
         """The mean length of a scan."""
         return self.chunks // (self.sequences * self.pieces)
+
+    @property
+    def key_parts(self) -> int:
+        return -(-self.key_tiles // PART_TILES)
+
+    @property
+    def value_parts(self) -> int:
+        return -(-self.value_tiles // PART_TILES)
+
+    @property
+    def wide(self) -> bool:
+        """Whether a chunk's keys are too many to hold at once."""
+        return self.key_parts > 1
+
+    @property
+    def finishes_l2norm(self) -> bool:
+        """Whether the kernels take the l2 norm's own part off dq and dk, for which they must see all key channels."""
+        return self.options.qk_l2norm and not self.wide
+
+    @property
+    def whole_scans(self) -> int:
+        """How many blocks a scan has, if it spreads no further than it must."""
+        return self.sequences * self.pieces * self.heads * self.value_parts
+
+    def in_parts(self) -> "Plan":
+        """The same with each part of the values, and in it each part of the keys, as a head of its own."""
+        parts = self.value_parts * self.key_parts
+        key_tiles, value_tiles = self.key_tiles // self.key_parts, self.value_tiles // self.value_parts
+        return replace(self, heads=self.heads * parts, key_tiles=key_tiles, value_tiles=value_tiles)
 
     def temporary(self, *tiles: int) -> jax.ShapeDtypeStruct:
         """Tiles for each chunk and head."""

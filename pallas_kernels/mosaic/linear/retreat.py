@@ -3,6 +3,8 @@
 It first works on its tile of value channels (dv and the state's gradient), then on one square of token pairs, then on
 its tile of key channels (dq and dk). If there are fewer tiles of a kind than warpgroups, the second repeats the first
 one's work and writes nothing. Each product starts as soon as registers allow, to run beside the other arithmetic.
+
+`plan` and `head` are those of one part of a head. In a part of wide keys, dv is given.
 """
 
 import functools
@@ -10,12 +12,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.backend import plgpu, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
-from lax_linear.pallas_kernels.mosaic.linear.layout import TokenOutput, Window
+from lax_linear.pallas_kernels.mosaic.linear.layout import Window
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.scalars import CARRY, FROM_START, TO_END, Z_U
 from lax_linear.pallas_kernels.mosaic.linear.stepping import State, Step
@@ -32,7 +34,7 @@ from lax_linear.pallas_kernels.mosaic.registers import (
 )
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, Tiles, publish, results
 
-DV = 2  # `shared.tokens` has two slots of do, then dv
+DV = 2  # `shared.tokens` has two slots of do, then dv; dk leaves through its last slot
 DIAGONAL = 2  # `shared.exchange` has the dot products of q and k with their gradients, then the pairs' diagonals
 
 
@@ -43,7 +45,7 @@ class Reversed(NamedTuple):
     dv: Any = None
     d_beta: Any = None  # [chunks,CHUNK,HV]
     # For scalar gates.
-    dq: Any = None  # per value head
+    dq: Any = None  # `Terms`
     dk: Any = None
     d_gate: Any = None  # [chunks,CHUNK,HV]
     d_raw: Any = None  # [runs,HV,2,TILE]: partial sums for a_log and dt_bias; not written by an empty run
@@ -64,7 +66,7 @@ class Feeds(NamedTuple):
     throughout: Feed
     inverse: Feed | None = None
     keys: Feed | None = None
-    saved: Feed | None = None  # u and the state
+    saved: Feed | None = None  # u, the state and a given dv
 
 
 class Retreat:
@@ -78,9 +80,11 @@ class Retreat:
         i: Array,
         window: Window,
         head: Array,
+        key_parts: int,
     ) -> None:
         self.plan, self.feeds, self.workers, self.out, self.shared = plan, feeds, workers, out, shared
         self.i, self.window, self.head, self.here = i, window, head, (window.chunk, head)
+        self.key_parts = key_parts
         self.me, self.slot = warpgroup() if workers > 1 else 0, feeds.throughout.slot(i)
         self.value_tile, self.key_tile = (self.me if n > 1 else 0 for n in (plan.value_tiles, plan.key_tiles))
         self.step, self.work = Step(plan, shared, 0 if feeds.keys else self.slot, self.slot), shared.work[self.me]
@@ -108,13 +112,13 @@ class Retreat:
             publish(*stores)
         carried = step.carried(d_state)
         self._wait(feeds.keys)
-        du = self._start_du(rounded, do) if needs_du else None
+        du = self._start_du(rounded, do) if needs_du and self.key_parts == 1 else None
         sums = [Sum((q.T, read), onto=part) for q, part in zip(step.q, carried, strict=True)]
         if du is not None:
             gradient = du()
         d_state = results(sums)
         if du is None:
-            return d_state
+            return d_state if self.key_parts == 1 else self._from_given_values(d_state)
         self._wait_for_stores()
         publish((self.dv[self.me], gradient))
         return self._through_inverse(d_state) if plan.delta else self._finish_values(d_state)
@@ -148,10 +152,25 @@ class Retreat:
             self._write_sum(Z_U, dot_rows(z, self.shared.u[self.value_tile].wide()))
         return results(sums)
 
+    def _from_given_values(self, d_state: State) -> State:
+        step, sums = self.step, []
+        self._wait(self.feeds.saved)
+        if self.plan.delta:
+            dv = self.dv[self.value_tile].wide()
+            self._wait_for_stores()
+            publish((self.work, -step.decayed(dv, "k_read")))
+            sums = [Sum((k.T, self.work), onto=part) for k, part in zip(step.k_read, d_state, strict=True)]
+        self._arrive(self.shared.values_done)
+        if self.plan.delta:
+            z = dv * per_row(1 / step.factors.nonzero_beta())
+            self._write_sum(Z_U, dot_rows(z, self.shared.u[self.value_tile].wide()))
+        return results(sums) or d_state
+
     def _finish_values(self, d_state: State) -> State:
         if self.feeds.saved is not None:
             self._arrive(self.shared.values_done)
-            self._write_tokens(self.dv[self.me], self.out.dv, self.plan.value_tiles)
+            tiles, dv = self.plan.value_tiles, self.dv[self.me]
+            self._if_first(tiles, lambda: self.window.write(dv, self.out.dv, self.head * tiles + self.me))
             self._wait(self.feeds.saved)
         return d_state
 
@@ -178,11 +197,8 @@ class Retreat:
         plan, shared, out = self.plan, self.shared, self.out
         self._release(self.feeds.keys)
         self._await(shared.values_done)
-        for reader in self._readers():
-            terms = self._pair_terms(reader)
-            halves = results([Sum(*((a, b.T) for a, b in terms)), Sum(*((b, a.T) for a, b in terms))])
-            d = self.step.factors.within_documents(where(lower, *halves) * _sign(reader))
-            self._send(d, out.d_pairs.at[*self.here, reader], 1 + plan.delta)
+        # The parts of wide keys have the same pairs.
+        pl.when(self.key_parts == 1 or lax.rem(self.head, jnp.int32(self.key_parts)) == 0)(self._channel_pairs)
         carry = self._start_carry()
         products = [
             (self._times_state(tokens, state), sign, ref)
@@ -200,6 +216,14 @@ class Retreat:
         for d, ref in gradients:
             self._send(d, ref.at[*self.here, self.key_tile], plan.key_tiles)
         self._await(shared.keys_done)
+
+    def _channel_pairs(self) -> None:
+        out = self.out.d_pairs.at[self.window.chunk, lax.div(self.head, jnp.int32(self.key_parts))]
+        for reader in self._readers():
+            terms = self._pair_terms(reader)
+            halves = results([Sum(*((a, b.T) for a, b in terms)), Sum(*((b, a.T) for a, b in terms))])
+            d = self.step.factors.within_documents(where(lower, *halves) * _sign(reader))
+            self._send(d, out.at[reader], 1 + self.plan.delta)
 
     def _scalar_keys(self) -> None:
         """dq, dk and the parts of dg."""
@@ -245,7 +269,7 @@ class Retreat:
         publish((self.shared.pairs[index], self.step.factors.decayed(d, diagonal=False)))
 
     def _write_keys(self, gradients: list[Array], tiles: list[Tiles]) -> None:
-        plan, shared, l2norm = self.plan, self.shared, self.plan.options.qk_l2norm
+        plan, shared, l2norm = self.plan, self.shared, self.plan.options.qk_l2norm and self.key_parts == 1
         inputs = [tile.load() for tile in tiles if l2norm]
         self._release(self.feeds.keys)
         for which in (Q, K) if l2norm else ():
@@ -257,14 +281,13 @@ class Retreat:
                 jnp.add, (load_per_row(shared.exchange.at[which, n]) for n in range(plan.key_tiles))
             )
             gradients[which] -= widen(inputs[which]) * per_row(along * jnp.square(self.step.factors.norm(which)))
-        buffers = self.work, self.dv[self.me]
+        buffers = self.work, shared.tokens[shared.tokens.array.shape[0] - 1, self.me]
+        tile = self.head * plan.key_tiles + self.me
         self._wait_for_stores()
         publish(*zip(buffers, gradients, strict=True))
         for buffer, out in zip(buffers, (self.out.dq, self.out.dk), strict=True):
-            self._write_tokens(buffer, out, plan.key_tiles)
-
-    def _write_tokens(self, buffer: Tiles, out: TokenOutput, tiles: int) -> None:
-        self._if_first(tiles, lambda: self.window.write(buffer, out, self.head * tiles + self.me))
+            write = functools.partial(out.write, buffer, self.window, tile, plan.key_tiles * self.key_parts)
+            self._if_first(plan.key_tiles, write)
 
     def _send(self, value: Array, destination: Any, tiles: int) -> None:
         self._wait_for_stores()

@@ -1,129 +1,172 @@
 """Third pass, from the last chunk to the first: carry the state's gradient and use it while it is on the chip."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, plgpu, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear import scalars
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, Window, token_output
+from lax_linear.pallas_kernels.mosaic.linear.parts import part_of, summed, terms
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.retreat import Feeds, Retreat, Reversed
+from lax_linear.pallas_kernels.mosaic.linear.retreat import DV, Feeds, Retreat, Reversed
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     TILES,
     VECTORS,
+    Held,
     Keys,
     State,
-    read_state,
     token_copies,
     value_blocks,
-    write_state,
 )
+from lax_linear.pallas_kernels.mosaic.linear.wide_scans import wide_reverse_scan
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.registers import load_per_row, row_zeros, store_for_head
-from lax_linear.pallas_kernels.mosaic.tiles import TileArray
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles
 
 _INVERSE = ("inverse",)
 _KEYS = tuple(name for name in TILES if name not in _INVERSE)
 
 
-def reverse_scan(plan: Plan, keys: Keys, v: Array, saved: Scanned | None, do: Array, d_final: Array | None) -> Reversed:
-    """Without `saved`, only the initial state's gradient."""
-    blocks = value_blocks(plan) if saved is None else 1
-    tiles = plan.value_tiles // blocks
-    if saved is None:
-        workers, late, outputs = tiles, None, Reversed(plan.states())
-        feeds = Feeds(Feed("throughout", 2, keys.count_copies(plan, TILES + VECTORS) + tiles, prepared=True))
-    else:
-        workers, outputs = max(plan.key_tiles, tiles), _outputs(plan, keys)
-        late = saved.states, saved.updates if plan.delta else v
-        feeds = Feeds(
-            throughout=Feed("throughout", 2, keys.count_copies(plan, VECTORS) + tiles, prepared=True),
-            inverse=Feed("inverse", 1, 1) if plan.delta else None,
-            keys=Feed("keys", 1, keys.count_copies(plan, _KEYS)),
-            saved=Feed("saved", 1, 1 + (1 if plan.delta else tiles)),
-        )
-    shared = keys.buffers(plan, 1 if feeds.keys else 2, 2) | pipeline_barriers([f for f in feeds if f], workers)
+def state_gradient(plan: Plan, keys: Keys, do: Array, d_final: Array | None) -> Array:
+    """Only the initial state's gradient."""
+    if plan.wide:
+        return wide_reverse_scan(plan, keys, do, d_final, values=False).d_initial
+    blocks = value_blocks(plan)
+    block = dataclasses.replace(plan, heads=plan.heads * blocks, value_tiles=plan.value_tiles // blocks)
+    feeds = Feeds(Feed("throughout", 2, keys.count_copies(plan, TILES + VECTORS) + block.value_tiles, prepared=True))
+    return _launch(plan, block, feeds, _Inputs(keys, do, d_final), Reversed(plan.states()), {}).d_initial
+
+
+def reverse_scan(
+    plan: Plan, keys: Keys, saved: Scanned, v: Array, do: Array, d_final: Array | None, dv: Array | None
+) -> Reversed:
+    """Wide keys need `dv` under the delta rule. Neither it nor the initial state's gradient is returned for them."""
+    part = plan.in_parts()
+    if plan.wide:
+        keys = keys._replace(scores=keys.scores._replace(inverse=None, qk=None))
+    tiles, given = part.value_tiles, dv is not None
+    feeds = Feeds(
+        throughout=Feed("throughout", 2, keys.count_copies(part, VECTORS) + tiles, prepared=True),
+        inverse=Feed("inverse", 1, 1) if plan.delta and not given else None,
+        keys=Feed("keys", 1, keys.count_copies(part, _KEYS)),
+        saved=Feed("saved", 1, 1 + (1 if plan.delta else tiles) + given * tiles),
+    )
+    workers = _workers(part, feeds)
+    shared = {
+        "tokens": TileArray((DV + 1 + (given and not plan.per_channel), workers)),
+        "u": TileArray((tiles,)),
+        "state": TileArray((tiles, part.key_tiles)),
+        "sums": plgpu.SMEM((2, len(scalars.SUMS), 2, TILE), jnp.float32),
+        "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
+        **{f"{stage}_done": plgpu.Barrier(num_arrivals=workers) for stage in ("values", "pairs", "keys")},
+    }
+    inputs = _Inputs(keys, do, d_final, saved.states, saved.updates if plan.delta else v, dv)
+    return _summed(plan, _launch(plan, part, feeds, inputs, _outputs(plan, keys), shared))
+
+
+class _Inputs(NamedTuple):
+    keys: Keys
+    do: Any
+    d_final: Any
+    states: Any = None
+    u: Any = None
+    dv: Any = None
+
+
+def _workers(part: Plan, feeds: Feeds) -> int:
+    return max(part.key_tiles, part.value_tiles) if feeds.saved else part.value_tiles
+
+
+def _launch(plan: Plan, part: Plan, feeds: Feeds, inputs: _Inputs, outputs: Reversed, own: dict[str, Any]) -> Reversed:
+    """Each head of `part` is a block."""
+    workers = _workers(part, feeds)
+    shared = inputs.keys.buffers(part, 1 if feeds.keys else 2, 2) | pipeline_barriers([f for f in feeds if f], workers)
     shared |= {
-        "tokens": TileArray((2 if saved is None else 3, workers)),
-        "d_state": TileArray((workers, plan.key_tiles)),
+        "tokens": TileArray((DV, workers)),
+        "d_state": TileArray((workers, part.key_tiles)),
         "work": TileArray((workers,)),
         "pairs": None if plan.per_channel else TileArray((2,)),
     }
-    if saved is not None:
-        shared |= {
-            "u": TileArray((tiles,)),
-            "state": TileArray((tiles, plan.key_tiles)),
-            "sums": plgpu.SMEM((2, len(scalars.SUMS), 2, TILE), jnp.float32),
-            "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
-            **{f"{part}_done": plgpu.Barrier(num_arrivals=workers) for part in ("values", "pairs", "keys")},
-        }
     return launch(
-        functools.partial(_kernel, plan, feeds, workers, tiles),
-        (keys, late, do, d_final),
+        functools.partial(_kernel, plan, part, feeds),
+        inputs,
         outputs,
-        shared,
+        shared | own,
         name="linear_attention_reverse_scan",
-        grid=(plan.sequences * plan.pieces, plan.heads, blocks),
+        grid=(plan.sequences * plan.pieces, part.heads),
         warpgroups=workers + 1,
     )
 
 
 def _outputs(plan: Plan, keys: Keys) -> Reversed:
-    d_beta, d_gate = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), keys.scalars[:2])
-    out = Reversed(plan.states(), token_output(plan, plan.value_tiles), d_beta)
+    part = plan.in_parts()
+
+    def per_token(a: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*a.shape[:2], part.heads), a.dtype if part.heads == plan.heads else jnp.float32)
+
+    d_beta, d_gate = jax.tree.map(per_token, keys.scalars[:2])
+    out = Reversed(None, d_beta=d_beta)
+    if not plan.wide:
+        out = out._replace(d_initial=plan.states(), dv=token_output(plan, plan.value_tiles))
     if not plan.per_channel:
-        d, raw = (
-            token_output(plan, plan.key_tiles),
-            jax.ShapeDtypeStruct((*plan.states().shape[:2], 2, TILE), jnp.float32),
-        )
+        d, raw = terms(plan, plan.value_parts), jax.ShapeDtypeStruct((*part.states().shape[:2], 2, TILE), jnp.float32)
         return out._replace(dq=d, dk=d, d_gate=d_gate, d_raw=None if keys.scalars.rate is None else raw)
-    tiles = plan.temporary(plan.key_tiles)
+    tiles = part.temporary(part.key_tiles)
     return out._replace(
-        d_carry=plan.vectors(plan.key_tiles),
+        d_carry=part.vectors(part.key_tiles),
         d_q_read=tiles,
         d_k_read=tiles if plan.delta else None,
         d_k_write=tiles,
-        d_pairs=plan.temporary(1 + plan.delta),
+        d_pairs=dataclasses.replace(plan, heads=plan.heads * plan.value_parts).temporary(1 + plan.delta),
+    )
+
+
+def _summed(plan: Plan, d: Reversed) -> Reversed:
+    """But for dq and dk, which are summed along with their group's."""
+    per_key = {name: getattr(d, name) for name in ("d_carry", "d_q_read", "d_k_read", "d_k_write")}
+    return d._replace(
+        d_beta=None if d.d_beta is None else summed(d.d_beta[:, :, :: plan.key_parts], 2, plan),
+        d_gate=summed(d.d_gate, 2, plan),
+        d_raw=summed(d.d_raw, 1, plan),
+        d_pairs=summed(d.d_pairs, 1, plan),
+        **{name: summed(a, 1, plan, beside=plan.key_parts) for name, a in per_key.items()},
     )
 
 
 def _kernel(
-    plan: Plan,
-    feeds: Feeds,
-    workers: int,
-    tiles: int,
-    inputs: tuple,
-    out: Reversed,
-    shared: SimpleNamespace,
-    *place: Array,
+    plan: Plan, part: Plan, feeds: Feeds, x: _Inputs, out: Reversed, shared: SimpleNamespace, index: Array, block: Array
 ) -> None:
-    (keys, late, do, d_final), (index, head, block) = inputs, place
-    run, first = Run(plan, keys.layout, index), head * plan.value_tiles + block * tiles
+    keys, workers, tiles = x.keys, _workers(part, feeds), part.value_tiles
+    run, (head, key_span, value_span) = Run(plan, keys.layout, index), part_of(plan, part, block)
 
     def window(i: Array) -> Window:
         return run.window(run.count - 1 - i)
 
+    def value_copies(ref: Ref, buffer: Tiles, i: Array) -> list[Copy]:
+        return token_copies(ref, buffer, window(i), head * plan.value_tiles + value_span.first, tiles)
+
+    def key_copies(names: tuple[str, ...], i: Array, slot: Array | int = 0) -> list[Copy]:
+        return keys.copies(plan, names, shared, slot, window(i), head, key_span)
+
     def throughout_copies(i: Array) -> list[Copy]:
         slot, names = feeds.throughout.slot(i), VECTORS if feeds.keys else TILES + VECTORS
-        values = token_copies(do, shared.tokens[slot], window(i), first, tiles)
-        return keys.copies(plan, names, shared, slot, window(i), head) + values
+        return key_copies(names, i, slot) + value_copies(x.do, shared.tokens[slot], i)
 
     def saved_copies(i: Array) -> list[Copy]:
-        (states, u), here = late, (window(i).chunk, head)
-        values = [Copy(u.at[here], shared.u)] if plan.delta else token_copies(u, shared.u, window(i), first, tiles)
-        return [*values, Copy(states.at[here], shared.state)]
-
-    def key_copies(names: tuple[str, ...], i: Array) -> list[Copy]:
-        return keys.copies(plan, names, shared, 0, window(i), head)
+        here = (window(i).chunk, head, value_span.slice)
+        u = [Copy(x.u.at[here], shared.u)] if plan.delta else value_copies(x.u, shared.u, i)
+        dv = [] if x.dv is None else value_copies(x.dv, shared.tokens[DV], i)
+        return [*dv, *u, Copy(x.states.at[*here, key_span.slice], shared.state)]
 
     # In the order in which the workers release them.
     last: list[tuple[Feed | None, Any]] = [
@@ -138,32 +181,32 @@ def _kernel(
     copies: dict[Feed, Callable[[Array], list[Copy]]] = {feed: source for feed, source in order if feed}
 
     def retreat(i: Array, d_state: State) -> State:
-        return Retreat(plan, feeds, workers, out, shared, i, window(i), head).run(d_state)
+        return Retreat(part, feeds, workers, out, shared, i, window(i), block, plan.key_parts).run(d_state)
 
     def work() -> None:
-        tile = block * tiles + jnp.minimum(warpgroup(), tiles - 1)
-        d_state = repeat(0, run.count, retreat, read_state(plan, d_final, index, head, tile))
-        pl.when(warpgroup() < tiles)(lambda: write_state(out.d_initial, index, head, tile, d_state))
+        held = Held(index, head, key_span, value_span.first + jnp.minimum(warpgroup(), tiles - 1))
+        d_state = repeat(0, run.count, retreat, held.read(x.d_final))
+        if out.d_initial is not None:
+            pl.when(warpgroup() < tiles)(lambda: held.write(out.d_initial, d_state))
 
     def finish(i: Array) -> None:
         slot, fetched = feeds.throughout.slot(i), chores.fetch(i)
-        factors, sums, chunk = Factors(plan, shared.scalars.at[slot], None), shared.sums.at[slot], window(i).chunk
+        factors, sums, chunk = Factors(part, shared.scalars.at[slot], None), shared.sums.at[slot], window(i).chunk
         if plan.delta:
             d_beta = scalars.sum_of_tiles(sums, scalars.Z_U, tiles) / factors.nonzero_beta()
-            store_for_head(out.d_beta, chunk, head, d_beta)
+            store_for_head(out.d_beta, chunk, block, d_beta)
         if plan.per_channel:
-            for n in range(plan.key_tiles):
-                out.d_carry[chunk, head, n] = load_per_row(sums.at[scalars.CARRY, n])
+            for n in range(part.key_tiles):
+                out.d_carry[chunk, block, n] = load_per_row(sums.at[scalars.CARRY, n])
             return
         dg, gate = scalars.gate_gradient(factors, sums, fetched)
         if out.d_raw is not None:
-            for n, part in enumerate((dg * gate.by_a_log, dg * gate.by_input)):
-                out.d_raw[index, head, n] = part + jnp.where(
-                    i > 0, load_per_row(out.d_raw.at[index, head, n]), row_zeros()
-                )
+            for n, term in enumerate((dg * gate.by_a_log, dg * gate.by_input)):
+                so_far = jnp.where(i > 0, load_per_row(out.d_raw.at[index, block, n]), row_zeros())
+                out.d_raw[index, block, n] = term + so_far
             dg *= gate.by_input
-        store_for_head(out.d_gate, chunk, head, dg)
+        store_for_head(out.d_gate, chunk, block, dg)
 
     chores = keys.chores(plan, shared, feeds.throughout, window, head)
-    chores = chores if late is None else chores._replace(finish=finish)
+    chores = chores if feeds.saved is None else chores._replace(finish=finish)
     run_pipeline(shared, run.count, workers, copies, lambda i: window(i).skipped(keys.layout), chores, work)

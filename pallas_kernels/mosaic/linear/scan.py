@@ -7,25 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, plgpu, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, plgpu, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.factors import Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, Window, token_output
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     TILES,
     VECTORS,
+    Held,
     Keys,
+    Span,
     State,
     Step,
-    read_state,
     token_copies,
     value_blocks,
-    write_state,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row, row_zeros, where
+from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, publish, results
 
 _ROOM_FOR_TILES = 27  # in a block's shared memory, beside three slots of vectors
@@ -39,20 +38,22 @@ class Scanned(NamedTuple):
     decay: Any  # [runs,HV,key tile,TILE] over the whole run, from a scan with neither outputs nor the delta rule
 
 
-def scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool, keep: bool) -> Scanned:
-    """`keep` saves what the gradients need. Without `v`, the delta rule's transition, from the identity."""
-    runs, blocks = plan.sequences * plan.pieces, value_blocks(plan)
-    workers = plan.value_tiles // blocks
-    if not outputs:
-        keys = keys._replace(q=None, scores=keys.scores._replace(q=None, qk=None))
-    decay = jax.ShapeDtypeStruct((runs, plan.heads, plan.key_tiles, TILE), jnp.float32)
-    shapes = Scanned(
+def scanned_shapes(plan: Plan, *, outputs: bool, keep: bool) -> Scanned:
+    decay = jax.ShapeDtypeStruct((*plan.states().shape[:2], plan.key_tiles, TILE), jnp.float32)
+    return Scanned(
         final=plan.states(),
         o=token_output(plan, plan.value_tiles) if outputs else None,
         states=plan.temporary(plan.value_tiles, plan.key_tiles) if keep else None,
         updates=plan.temporary(plan.value_tiles) if keep and plan.delta else None,
         decay=None if outputs or plan.delta else decay,
     )
+
+
+def scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool, keep: bool) -> Scanned:
+    """`keep` saves what the gradients need. Without `v`, the delta rule's transition, from the identity."""
+    runs, blocks = plan.sequences * plan.pieces, value_blocks(plan)
+    workers = plan.value_tiles // blocks
+    keys = keys if outputs else keys.without_queries()
     roomy = 3 * (keys.count_tiles(plan) + workers) + workers * (plan.key_tiles + 1) <= _ROOM_FOR_TILES
     copies = keys.count_copies(plan, TILES + VECTORS) + (v is not None) * workers
     feed = Feed("chunk", 3 if roomy else 2, copies, prepared=True)
@@ -65,7 +66,7 @@ def scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outp
     return launch(
         functools.partial(_kernel, plan, feed, workers),
         (keys, v, initial),
-        shapes,
+        scanned_shapes(plan, outputs=outputs, keep=keep),
         shared,
         name="linear_attention_scan",
         grid=(runs, plan.heads, blocks),
@@ -84,26 +85,14 @@ def _kernel(
         values = [] if v is None else token_copies(v, shared.v[slot], window, first, workers)
         return keys.copies(plan, TILES + VECTORS, shared, slot, window, head) + values
 
-    def advance(i: Array, carry: tuple[State, list[Array]]) -> tuple[State, list[Array]]:
-        feed.wait(shared, i)
+    def advance(i: Array, state: State) -> tuple[State, Step]:
         chunk = _Advance(plan, out, shared, feed.slot(i), run.window(i), head, tile)
-        carry = chunk.run(carry[0], has_values=v is not None), [x * chunk.step.carry(n) for n, x in enumerate(carry[1])]
-        feed.release(shared, i)
-        return carry
+        return chunk.run(state, has_values=v is not None), chunk.step
 
     def work() -> None:
-        state = read_state(plan, initial, index, head, tile)
-        if v is None:
-            identity = where(lambda row, column: row - column == 0, 1.0)
-            state = [identity * (tile == n).astype(jnp.float32) for n in range(plan.key_tiles)]
-        ones = [] if out.decay is None else [row_zeros() + 1.0] * plan.key_tiles
-        state, decays = repeat(0, run.count, advance, (state, ones))
-        write_state(out.final, index, head, tile, state)
-
-        @pl.when(tile == 0)
-        def _once() -> None:
-            for n, decay in enumerate(decays):
-                out.decay[index, head, n] = decay
+        held = Held(index, head, Span(0, plan.key_tiles), tile)
+        state = held.identity() if v is None else held.read(initial)
+        held.carry(state, advance, run.count, feed, shared, out.final, out.decay)
 
     chores = keys.chores(plan, shared, feed, run.window, head)
     run_pipeline(shared, run.count, workers, {feed: copies}, lambda i: run.window(i).skipped(keys.layout), chores, work)

@@ -1,4 +1,4 @@
-"""First pass, parallel over chunks: the norms, the delta rule's inverse, and a per-channel gate's scores."""
+"""First pass, parallel over chunks: the norms, the delta rule's inverse, and the scores that a scan cannot make."""
 
 import functools
 from types import SimpleNamespace
@@ -41,8 +41,8 @@ class Scores(NamedTuple):
 
     norms: Any = None  # [2,C]: the reciprocal lengths of q and k
     inverse: Any = None  # (I + beta·kk)⁻¹ as a high and a low part: one rounding ruins runs of repeated keys
+    qk: Any = None  # for per-channel gates and wide keys
     # The rest is for per-channel gates.
-    qk: Any = None
     q: Any = None  # decayed from the chunk's start
     k_read: Any = None  # the same, for the delta rule
     k_write: Any = None  # decayed to the chunk's end
@@ -54,33 +54,42 @@ def chunk_scores(
     plan: Plan, q: Array, k: Array, gate: ChannelGate | None, scalars: TokenScalars, layout: Layout
 ) -> Scores:
     l2norm = plan.options.qk_l2norm
-    outputs = Scores(plan.vectors(2) if l2norm else None, plan.temporary(2) if plan.delta else None)
+    outputs = Scores(
+        norms=plan.vectors(2) if l2norm else None,
+        inverse=plan.temporary(2) if plan.delta else None,
+        qk=plan.temporary() if plan.per_channel or plan.wide else None,
+    )
     if gate is not None:
         keys = plan.temporary(plan.key_tiles)
         outputs = outputs._replace(
-            qk=plan.temporary(),
             q=keys,
             k_read=keys if plan.delta else None,
             k_write=keys,
             carry=plan.vectors(plan.key_tiles),
             levels=jax.ShapeDtypeStruct((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
         )
-    elif not (l2norm or plan.delta):
+    elif not (l2norm or plan.delta or plan.wide):
         return outputs
-    needs_q = l2norm or plan.per_channel
+    needs_q, gate_tiles = l2norm or outputs.qk is not None, _gate_tiles(plan)
     shared = {
         "q": TileArray((plan.key_tiles,)) if needs_q else None,
         "k": TileArray((plan.key_tiles,)),
-        "gate": None if gate is None else gate.buffer(plan.key_tiles),
+        "gate": None if gate is None else gate.buffer(gate_tiles),
         "fine": TileArray((2,), jnp.float16),
         "work": TileArray((2 if plan.per_channel else 1,)),
         "norms": plgpu.SMEM(outputs.norms.shape[2:], jnp.float32) if l2norm else None,
         "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
-        "loaded": plgpu.Barrier(num_arrivals=plan.key_tiles * (1 + needs_q + (0 if gate is None else gate.parts))),
+        "loaded": plgpu.Barrier(num_arrivals=plan.key_tiles * (1 + needs_q)),
+        "gate_loaded": None if gate is None else plgpu.Barrier(num_arrivals=gate.parts, num_barriers=gate_tiles),
     }
     inputs = (q if needs_q else None, k, gate, scalars, layout)
     grid = (plan.chunks, plan.heads)
     return launch(functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_scores", grid=grid)
+
+
+def _gate_tiles(plan: Plan) -> int:
+    """How many of a per-channel gate's key tiles are in shared memory at a time."""
+    return 1 if plan.wide else plan.key_tiles
 
 
 def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
@@ -91,12 +100,12 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
     def _unless_spare() -> None:
         for i in range(plan.key_tiles):
             tile = key_head(plan, head) * plan.key_tiles + i
-            copies = [Copy(window.source(a, tile), to[i]) for a, to in ((k, shared.k), (q, shared.q)) if a is not None]
-            if gate is not None:
-                copies += gate.copies(window, head * plan.key_tiles + i, shared.gate[i])
-            for copy in copies:
-                copy.start(shared.loaded)
-        if plan.delta or plan.per_channel:
+            for a, buffer in ((k, shared.k), (q, shared.q)):
+                if a is not None:
+                    Copy(window.source(a, tile), buffer[i]).start(shared.loaded)
+            if gate is not None and i < _gate_tiles(plan):
+                _load_gate(gate, shared, window, head * plan.key_tiles + i, i)
+        if plan.delta or out.qk is not None:
             write_scalars(plan, fetch_scalars(scalars, layout, chunk, head), shared.scalars)
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(layout, window)
         plgpu.barrier_wait(shared.loaded)
@@ -107,12 +116,29 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
             _write_norms(plan, shared, out.norms.at[here])
         if gate is not None:
             kk = _channel_scores(factors, gate, valid, out, shared, window, head)
-        elif plan.delta:
-            kk = matmul(*((shared.k[i], shared.k[i].T) for i in range(plan.key_tiles)))
-            kk = factors.decayed(factors.normalised(kk, K), diagonal=False)
+        else:
+            if out.qk is not None:
+                _write_qk(_scalar_scores(factors, shared, Q), shared, out.qk.at[here])
+            kk = _scalar_scores(factors, shared, K) if plan.delta else None
         if plan.delta:
             _write_inverse(_inverse(kk, factors, shared.fine), shared, out.inverse.at[here])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: Window, tile: Array, slot: int) -> None:
+    for copy in gate.copies(window, tile, shared.gate[slot]):
+        copy.start(shared.gate_loaded.at[slot])
+
+
+def _scalar_scores(factors: Factors, shared: SimpleNamespace, reader: int) -> Array:
+    tiles = shared.q if reader == Q else shared.k
+    products = matmul(*((tiles[i], shared.k[i].T) for i in range(factors.plan.key_tiles)))
+    return factors.decayed(factors.normalised(products, reader), diagonal=reader == Q)
+
+
+def _write_qk(qk: Array, shared: SimpleNamespace, out: Ref) -> None:
+    publish((shared.work[0], qk))
+    plgpu.copy_smem_to_gmem(shared.work[0].plain, out)
 
 
 def _write_norms(plan: Plan, shared: SimpleNamespace, out: Ref) -> None:
@@ -129,12 +155,14 @@ def _channel_scores(
     log_decay, earlier_keys = shared.fine[0], shared.work[0]
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
-        q, k = shared.q[i], shared.k[i]
-        g = channel_gate.activate(plan, gate, shared.gate[i], head, head * plan.key_tiles + i, valid).g
-        g = clamped(g)
+        q, k, tile, slot = shared.q[i], shared.k[i], head * plan.key_tiles + i, 0 if plan.wide else i
+        plgpu.barrier_wait(shared.gate_loaded.at[slot])
+        g = clamped(channel_gate.activate(plan, gate, shared.gate[slot], head, tile, valid).g)
         out.levels[*here, i] = level = channel_gate.block_level(g)
         out.carry[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
         publish((log_decay, g * LOG2_E))
+        if plan.wide:
+            pl.when(i + 1 < plan.key_tiles)(lambda: _load_gate(gate, shared, window, tile + 1, 0))
 
         def add_round(index: Array, pairs: list[Array]) -> list[Array]:
             this = Round(index, level)
@@ -153,14 +181,13 @@ def _channel_scores(
             shared.work[1].store(k.wide() * from_start * per_row(factors.reading(factors.norm(K))))
         k.store(k.wide() * channel_gate.to_end(log_decay) * per_row(factors.writing(factors.norm(K))))
         plgpu.commit_smem()
-        for tile, ref in ((q, out.q), (shared.work[1], out.k_read), (k, out.k_write)):
+        for decayed, ref in ((q, out.q), (shared.work[1], out.k_read), (k, out.k_write)):
             if ref is not None:
-                plgpu.copy_smem_to_gmem(tile.plain, ref.at[*here, i])
+                plgpu.copy_smem_to_gmem(decayed.plain, ref.at[*here, i])
         return pairs
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
-    publish((shared.work[0], factors.within_documents(where(lower, factors.normalised(pairs[0], Q)))))
-    plgpu.copy_smem_to_gmem(shared.work[0].plain, out.qk.at[here])
+    _write_qk(factors.within_documents(where(lower, factors.normalised(pairs[0], Q))), shared, out.qk.at[here])
     return factors.within_documents(where(below, factors.normalised(pairs[1], K))) if plan.delta else None
 
 

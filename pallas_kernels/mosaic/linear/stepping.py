@@ -1,6 +1,6 @@
 """What the forward and the backward scan share: a chunk's keys and factors in shared memory, and the state.
 
-A block scans one head, or one tile of its value channels where there are too few heads to fill the GPU. Each of its
+A block scans two tiles of a head's value channels, or one where there are too few heads to fill the GPU. Each of its
 warpgroups holds 64 value channels of the state in registers, as [K,64].
 """
 
@@ -13,26 +13,34 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu, repeat
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, key_head
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
 from lax_linear.pallas_kernels.mosaic.pipeline import Chores, Copy, Feed
-from lax_linear.pallas_kernels.mosaic.registers import (
-    load_per_row,
-    load_tile,
-    per_row,
-    zeros,
-)
+from lax_linear.pallas_kernels.mosaic.registers import load_per_row, load_tile, per_row, row_zeros, where, zeros
 from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles
 from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
 
 # The buffers that copies fill.
-TILES, VECTORS = ("k", "k_read", "q", "qk", "inverse"), ("carry", "norms")
+KEYS, SQUARES, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")
+TILES = KEYS + SQUARES
+_PER_KEY_TILE = (*KEYS, "carry")
+
+
+class Span(NamedTuple):
+    """Neighbouring tiles of a head's key or value channels."""
+
+    first: Any
+    tiles: int
+
+    @property
+    def slice(self) -> Any:
+        return pl.ds(self.first, self.tiles)
 
 
 class Keys(NamedTuple):
@@ -44,16 +52,14 @@ class Keys(NamedTuple):
     scalars: TokenScalars
     layout: Layout
 
+    def without_queries(self) -> "Keys":
+        return self._replace(q=None, scores=self.scores._replace(q=None, qk=None))
+
     def _temporaries(self) -> dict[str, Any]:
         """The arrays of tiles, by the name of their buffer."""
         scores = self.scores
-        named = {
-            "q": scores.q,
-            "k_read": scores.k_read,
-            "k": scores.k_write,
-            "inverse": scores.inverse,
-            "qk": scores.qk,
-        }
+        named = {"q": scores.q, "k_read": scores.k_read, "k": scores.k_write, "qk": scores.qk}
+        named["inverse"] = scores.inverse
         return {name: a for name, a in named.items() if a is not None}
 
     def _vectors(self) -> dict[str, Any]:
@@ -63,34 +69,48 @@ class Keys(NamedTuple):
     def _raw(self) -> dict[str, Any]:
         return {name: a for name, a in (("q", self.q), ("k", self.k)) if a is not None}
 
+    def _tile_shapes(self, plan: Plan) -> dict[str, tuple[int, ...]]:
+        arrays = self._raw() | self._temporaries()
+        return {name: (plan.key_tiles,) if name in KEYS else a.shape[2:-2] for name, a in arrays.items()}
+
     def buffers(self, plan: Plan, tile_slots: int, vector_slots: int) -> dict[str, Any]:
         buffers: dict[str, Any] = dict.fromkeys((*TILES, *VECTORS))
-        buffers |= {name: TileArray((tile_slots, plan.key_tiles)) for name in self._raw()}
-        buffers |= {name: TileArray((tile_slots, *a.shape[2:-2])) for name, a in self._temporaries().items()}
-        buffers |= {name: plgpu.SMEM((vector_slots, *a.shape[2:]), a.dtype) for name, a in self._vectors().items()}
+        buffers |= {name: TileArray((tile_slots, *shape)) for name, shape in self._tile_shapes(plan).items()}
+        for name, a in self._vectors().items():
+            buffers[name] = plgpu.SMEM((vector_slots, plan.key_tiles if name == "carry" else a.shape[2], TILE), a.dtype)
         return buffers | {"scalars": plgpu.SMEM((vector_slots, count_rows(plan), TILE), jnp.float32)}
 
     def count_tiles(self, plan: Plan) -> int:
-        return len(self._raw()) * plan.key_tiles + sum(math.prod(a.shape[2:-2]) for a in self._temporaries().values())
+        return sum(map(math.prod, self._tile_shapes(plan).values()))
 
     def count_copies(self, plan: Plan, names: Collection[str]) -> int:
         counts = dict.fromkeys(self._temporaries() | self._vectors(), 1) | dict.fromkeys(self._raw(), plan.key_tiles)
         return sum(count for name, count in counts.items() if name in names)
 
     def copies(
-        self, plan: Plan, names: Collection[str], shared: SimpleNamespace, slot: Any, window: Window, head: Array
+        self,
+        plan: Plan,
+        names: Collection[str],
+        shared: SimpleNamespace,
+        slot: Any,
+        window: Window,
+        head: Array,
+        span: Span | None = None,
     ) -> list[Copy]:
+        """Of all key tiles, unless `span` picks some."""
         copies = []
         for name in names:
-            buffer = getattr(shared, name)
-            if name in self._raw():
-                first = key_head(plan, head) * plan.key_tiles
-                copies += token_copies(self._raw()[name], buffer[slot], window, first, plan.key_tiles)
-            elif name in self._temporaries():
-                copies.append(Copy(self._temporaries()[name].at[window.chunk, head], buffer[slot]))
-            elif name in self._vectors():
-                copies.append(Copy(self._vectors()[name].at[window.chunk, head], buffer.at[slot]))
+            if (buffer := getattr(shared, name)) is not None:
+                destination = buffer.at[slot] if name in VECTORS else buffer[slot]
+                copies += self.copy(plan, name, destination, window, head, span or Span(0, plan.key_tiles))
         return copies
+
+    def copy(self, plan: Plan, name: str, destination: Any, window: Window, head: Array, span: Span) -> list[Copy]:
+        if name in self._raw():
+            first = key_head(plan, head) * plan.key_tiles + span.first
+            return token_copies(self._raw()[name], destination, window, first, span.tiles)
+        source = (self._temporaries() | self._vectors())[name].at[window.chunk, head]
+        return [Copy(source.at[span.slice] if name in _PER_KEY_TILE else source, destination)]
 
     def chores(
         self, plan: Plan, shared: SimpleNamespace, feed: Feed, window: Callable[[Array], Window], head: Array
@@ -109,7 +129,7 @@ def token_copies(ref: Ref, buffer: Tiles, window: Window, first: Array, tiles: i
 
 def value_blocks(plan: Plan) -> int:
     """How many blocks share the value tiles of a head, in a scan that keeps them apart."""
-    return plan.value_tiles if leaves_half_idle(plan.sequences * plan.pieces * plan.heads, plan.run_chunks) else 1
+    return plan.value_tiles if leaves_half_idle(plan.whole_scans, plan.run_chunks) else plan.value_parts
 
 
 class Step:
@@ -123,7 +143,7 @@ class Step:
         self.q, self.k_write = tiles(shared.q, plan.key_tiles), tiles(shared.k, plan.key_tiles)
         self.k_read = tiles(shared.k_read, plan.key_tiles) or self.k_write
         self.inverse = tiles(shared.inverse, 2)
-        self.qk = None if shared.qk is None else shared.qk[tile_slot]
+        self.qk: Any = None if shared.qk is None else shared.qk[tile_slot]
         self._carry = None if shared.carry is None else shared.carry.at[vector_slot]
         norms = None if shared.norms is None else shared.norms.at[vector_slot]
         self.factors = Factors(plan, shared.scalars.at[vector_slot], norms)
@@ -135,20 +155,56 @@ class Step:
     def carry(self, tile: Array | int) -> Array:
         return self.factors.carry() if self._carry is None else load_per_row(self._carry.at[tile])
 
-    def carried(self, state: State) -> State:
-        return [part * per_row(self.carry(i)) for i, part in enumerate(state)]
+    def carried(self, state: State, first: Array | int = 0) -> State:
+        return [part * per_row(self.carry(first + i)) for i, part in enumerate(state)]
 
 
-def read_state(plan: Plan, ref: Ref | None, run: Array, head: Array, value_tile: Array) -> State:
-    if ref is None:
-        return [zeros() for _ in range(plan.key_tiles)]
-    return [load_tile(ref.at[_state_index(run, head, i, value_tile)]) for i in range(plan.key_tiles)]
+class Held(NamedTuple):
+    """The tiles of a [runs,HV,K,V] array of states that one warpgroup holds."""
 
+    run: Array
+    head: Array
+    keys: Span
+    value_tile: Array
 
-def write_state(ref: Ref, run: Array, head: Array, value_tile: Array, state: State) -> None:
-    for i, part in enumerate(state):
-        ref[_state_index(run, head, i, value_tile)] = part.astype(jnp.float32)
+    def read(self, ref: Ref | None) -> State:
+        return [zeros() if ref is None else load_tile(ref.at[self._index(i)]) for i in range(self.keys.tiles)]
 
+    def identity(self) -> State:
+        ones = where(lambda row, column: row - column == 0, 1.0)
+        return [ones * (self.value_tile == self.keys.first + i).astype(jnp.float32) for i in range(self.keys.tiles)]
 
-def _state_index(run: Array, head: Array, key_tile: int, value_tile: Array) -> tuple:
-    return run, head, pl.ds(key_tile * TILE, TILE), pl.ds(value_tile * TILE, TILE)
+    def write(self, ref: Ref, state: State) -> None:
+        for i, part in enumerate(state):
+            ref[self._index(i)] = part.astype(jnp.float32)
+
+    def carry(
+        self,
+        state: State,
+        through: Callable[[Array, State], tuple[State, Step]],
+        chunks: Array,
+        feed: Feed,
+        shared: SimpleNamespace,
+        final: Ref,
+        decay: Ref = None,
+    ) -> None:
+        """Takes `state` through each chunk while `feed` holds it, and writes the last one and the run's decay."""
+
+        def step(i: Array, before: tuple[State, list[Array]]) -> tuple[State, list[Array]]:
+            feed.wait(shared, i)
+            state, chunk = through(i, before[0])
+            decays = [x * chunk.carry(self.keys.first + n) for n, x in enumerate(before[1])]
+            feed.release(shared, i)
+            return state, decays
+
+        ones = [] if decay is None else [row_zeros() + 1.0] * self.keys.tiles
+        state, decays = repeat(0, chunks, step, (state, ones))
+        self.write(final, state)
+
+        @pl.when(self.value_tile == 0)
+        def _once() -> None:
+            for n, x in enumerate(decays):
+                decay[self.run, self.head, self.keys.first + n] = x
+
+    def _index(self, i: int) -> tuple:
+        return self.run, self.head, pl.ds((self.keys.first + i) * TILE, TILE), pl.ds(self.value_tile * TILE, TILE)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lax_linear.pallas_kernels.decay import RawDecay
-from lax_linear.pallas_kernels.operands import L2NORM_EPS, Operands, Options
+from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.pieces import count_pieces, diagonal_transitions, incoming_states
 from lax_linear.pallas_kernels.target import Target
@@ -104,7 +104,4 @@ def _transitions(plan: Plan, x: Operands, scores: Scores, layout: Layout) -> Arr
 def _key_head_gradient(d: Array, x: Array, packing: Packing, options: Options) -> Array:
     """Sum the gradient of q or k over each key head's value heads, and add the l2 norm's own part."""
     d = d.reshape(*x.shape[:3], -1, x.shape[3]).astype(jnp.float32).sum(3)
-    if options.qk_l2norm:
-        wide = packing.keep_valid(x).astype(jnp.float32)
-        d -= wide * jnp.sum(wide * d, 3, keepdims=True) / (jnp.sum(wide * wide, 3, keepdims=True) + L2NORM_EPS)
-    return d.astype(x.dtype)
+    return (across_unit_vectors(d, x, packing) if options.qk_l2norm else d).astype(x.dtype)

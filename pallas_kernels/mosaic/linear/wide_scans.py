@@ -1,0 +1,88 @@
+"""The two scans over wide keys: all that sums over a head's key channels. The other gradients are taken in parts."""
+
+from jax import Array
+
+from lax_linear.pallas_kernels.mosaic.linear.layout import token_output
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
+from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scanned_shapes
+from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys, State
+from lax_linear.pallas_kernels.mosaic.linear.streaming import Chunk, run_stream
+from lax_linear.pallas_kernels.mosaic.registers import per_row
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, matmul, publish
+
+
+def wide_scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool, keep: bool) -> Scanned:
+    """As `scan`."""
+    names = ["q"] * outputs + ["k_read"] * (plan.delta and plan.per_channel) + ["k"]
+    keys, shapes = keys if outputs else keys.without_queries(), scanned_shapes(plan, outputs=outputs, keep=keep)
+    return run_stream(plan, keys, names, v, initial, shapes, _advance, name="linear_attention_wide_scan", reverse=False)
+
+
+def wide_reverse_scan(plan: Plan, keys: Keys, do: Array, d_final: Array | None, *, values: bool) -> Reversed:
+    """The gradient of the initial state and, with `values`, of v."""
+    names = ["q"] + ["k"] * (plan.delta or values) + ["k_read"] * (plan.delta and plan.per_channel)
+    shapes = Reversed(plan.states(), token_output(plan, plan.value_tiles) if values else None)
+    name = "linear_attention_wide_reverse_scan"
+    return run_stream(plan, keys, names, do, d_final, shapes, _retreat, name=name, reverse=True)
+
+
+def _advance(chunk: Chunk, out: Scanned, state: State) -> State:
+    plan, step = chunk.plan, chunk.step
+    one_k, reads_state = plan.delta and not plan.per_channel, plan.delta or out.o is not None
+    if reads_state:
+        chunk.publish_state(state)
+    if out.states is not None:
+        chunk.save(chunk.state, out.states)
+    read = None if out.o is None else chunk.times_state("q")
+    predicted = chunk.times_state("k" if one_k else "k_read", again=one_k) if plan.delta else None
+    state = step.carried(state, chunk.held.keys.first)
+    from_state = read and step.decayed(read(), "q_read")
+    chunk.wait_for_tokens()
+    updates = _solve(chunk, step.decayed(predicted(), "k_read")) if predicted else chunk.tokens.wide()
+    if reads_state:
+        chunk.retire_state()
+    u = chunk.state[0] if one_k else chunk.work if plan.delta else chunk.tokens
+    publish((chunk.work, step.decayed(updates, "k_write")), *[(u, updates)] * (one_k and out.o is not None))
+    if out.updates is not None:
+        chunk.save(u, out.updates)
+    o = None if out.o is None else Sum((step.qk, u), onto=from_state)
+    next_state = chunk.add_to_state(state, "k", chunk.work, again=one_k)
+    if o is not None:
+        publish((chunk.state[1], o.result()))
+        chunk.write_tokens(chunk.state[1], out.o)
+    chunk.release_tokens()
+    return next_state()
+
+
+def _solve(chunk: Chunk, predicted: Array) -> Array:
+    error = -predicted if chunk.tokens is None else chunk.tokens.wide() - predicted
+    publish((chunk.work, error * per_row(chunk.step.factors.nonzero_beta())))
+    return matmul(*((part, chunk.work) for part in chunk.step.inverse))
+
+
+def _retreat(chunk: Chunk, out: Reversed, d_state: State) -> State:
+    plan, step, do = chunk.plan, chunk.step, chunk.tokens
+    one_k, needs_du = plan.delta and not plan.per_channel, plan.delta or out.dv is not None
+    if needs_du:
+        chunk.publish_state(d_state)
+    d_state = step.carried(d_state, chunk.held.keys.first)
+    chunk.wait_for_tokens()
+    if not plan.per_channel:
+        publish((chunk.work, step.decayed(do.wide(), "q_read")))
+    d_state = chunk.add_to_state(d_state, "q", do if plan.per_channel else chunk.work)()
+    if not needs_du:
+        chunk.release_tokens()
+        return d_state
+    dv = matmul((step.qk.T, do), onto=step.decayed(chunk.times_state("k", again=one_k)(), "k_write"))
+    if plan.delta:
+        publish((chunk.work, dv))
+        # The parts divide by beta again, for its own gradient.
+        dv = matmul(*((part.T, chunk.work) for part in step.inverse)) * per_row(step.factors.nonzero_beta())
+    chunk.release_tokens()
+    chunk.retire_state()
+    stores = [(chunk.work, -step.decayed(dv, "k_read"))] if plan.delta else []
+    publish(*stores, *[(chunk.state[0], dv)] * (out.dv is not None))
+    if out.dv is not None:
+        chunk.write_tokens(chunk.state[0], out.dv)
+    return chunk.add_to_state(d_state, "k" if one_k else "k_read", chunk.work, again=one_k)() if plan.delta else d_state
