@@ -4,7 +4,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 # Mosaic's interpreter blocks one of XLA's threads per warpgroup.
-os.environ.setdefault("PJRT_NPROC", "4")
+os.environ.setdefault("PJRT_NPROC", "6")
 
 import hypothesis
 import jax

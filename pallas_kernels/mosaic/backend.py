@@ -18,7 +18,7 @@ from lax_linear.pallas_kernels.target import Target, current_target
 Ref = Any
 
 TILE = 64  # every matrix in these kernels is cut into squares of this size
-_INTERPRETER_THREADS = 4  # a waiting warpgroup blocks one of XLA's threads, and so does the launch
+_INTERPRETER_THREADS = 6  # a waiting warpgroup blocks one of XLA's threads, and so does the launch
 
 plgpu: Any = compat.pallas_backend("mosaic_gpu")
 

@@ -18,6 +18,9 @@ from lax_linear.pallas_kernels.mosaic.registers import (
 )
 from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 
+# Per thread, and summed over a block's warpgroups.
+_PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 120, 512
+
 
 class Copy(NamedTuple):
     source: Ref
@@ -35,6 +38,13 @@ class Chores(NamedTuple):
     fetch: Callable[[Array], Any]  # into registers, a step early so that it never waits; also one step past the last
     prepare: Callable[[Array, Any], None]  # from what was fetched
     finish: Callable[[Array], None] = lambda step: None  # once the workers have released the step
+
+
+class Helpers(NamedTuple):
+    """Warpgroups with few registers that go through the steps beside the workers."""
+
+    warpgroups: int
+    step: Callable[[Array, Array], None]  # of the step and the helper's index
 
 
 @dataclass(frozen=True)
@@ -129,8 +139,17 @@ def run_pipeline(
     skipped: Callable[[Array], Skipped | None],
     chores: Chores,
     work: Callable[[], None],
+    helpers: Helpers | None = None,
 ) -> None:
-    """The first `workers` warpgroups run `work`; the last one fills each feed, in order, for each step."""
+    """The first `workers` warpgroups run `work`, then come the helpers; the last one fills each feed, in order."""
+    helping = helpers.warpgroups if helpers else 0
+    warpgroups = workers + helping + 1
+    # A launch shares the registers out evenly, and the workers then take what the others do without.
+    spare = _REGISTERS // warpgroups // 8 * 8 * warpgroups - _PRODUCER_REGISTERS - helping * _HELPER_REGISTERS
+
+    def set_registers(count: int, action: str) -> None:
+        if warpgroups > 2:
+            plgpu.set_max_registers(count, action=action)
 
     def fill(step: Array, fetched: Any) -> Any:
         rows, upcoming = skipped(step), chores.fetch(step + 1)
@@ -155,19 +174,26 @@ def run_pipeline(
         feed.reclaim(shared, step, chores)
 
     def produce() -> None:
-        if workers > 1:
-            plgpu.set_max_registers(24, action="decrease")
+        set_registers(_PRODUCER_REGISTERS, "decrease")
         repeat(0, steps, fill, chores.fetch(jnp.int32(0)))
         for feed in feeds:
             repeat(steps * feed.fills, steps * feed.fills + feed.slots, functools.partial(drain, feed))
 
     def consume() -> None:
-        if workers > 1:
-            plgpu.set_max_registers(240, action="increase")
+        set_registers(min(240, spare // workers // 8 * 8), "increase")
         work()
         plgpu.wait_smem_to_gmem(0)
 
-    lax.cond(warpgroup() == workers, produce, consume)
+    def assist() -> None:
+        assert helpers is not None
+        set_registers(_HELPER_REGISTERS, "decrease")
+        repeat(0, steps, lambda step, _: helpers.step(step, warpgroup() - workers))
+        plgpu.wait_smem_to_gmem(0)
+
+    def compute() -> None:
+        lax.cond(warpgroup() < workers, consume, assist) if helping else consume()
+
+    lax.cond(warpgroup() == warpgroups - 1, produce, compute)
     meet(shared.finished)  # a warpgroup that exits early can fault the others
 
 

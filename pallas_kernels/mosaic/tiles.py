@@ -49,6 +49,9 @@ class Tiles:
     def __getitem__(self, index: Any) -> "Tiles":
         return Tiles(self.array, self.views, self.start, self.index + (index if isinstance(index, tuple) else (index,)))
 
+    def viewed_as(self, dtype: Any) -> "Tiles":
+        return Tiles(self.array._replace(dtype=dtype), self.views, self.start, self.index)
+
     @property
     def grouped(self) -> Ref:
         return self.views[0].at[loop_zero(), *self.index]
@@ -76,7 +79,7 @@ class Tiles:
         return ptx.Address(traced, constant)
 
     def load(self) -> Array:
-        return ptx.load(self.address, self.array.dtype) if self.addressed else self.grouped[...]
+        return ptx.load(self.address, self.array.dtype) if self.addressed else self.grouped[...].view(self.array.dtype)
 
     def wide(self) -> Array:
         return widen(self.load())
@@ -96,12 +99,23 @@ def publish(*values: tuple[Tiles, Array]) -> None:
     plgpu.commit_smem()
 
 
+def wait_for_stores(*, but: int = 0) -> None:
+    """Until the copies to global memory, but for that many of the latest, have read their tiles."""
+    plgpu.wait_smem_to_gmem(but, wait_read_only=True)
+
+
+def in_two_parts(tiles: Tiles | Sequence[Tiles], value: Array) -> list[tuple[Tiles, Array]]:
+    """For `publish`: a high and a low part, which together keep 16 bits."""
+    high = narrow(value)
+    return [(tiles[0], high), (tiles[1], narrow(value - widen(high)))]
+
+
 def _store(values: Sequence[tuple[Tiles, Array]]) -> None:
     if all(tile.addressed for tile, _ in values):
         ptx.store([(tile.address, narrow(value, tile.array.dtype)) for tile, value in values])
     else:
         for tile, value in values:
-            tile.grouped[...] = value.astype(tile.array.dtype)
+            tile.grouped[...] = value.astype(tile.array.dtype).view(tile.grouped.dtype)
 
 
 Product = tuple[Array | Tiles | Transposed, Tiles | Transposed]

@@ -36,7 +36,7 @@ from lax_linear.pallas_kernels.mosaic.registers import (
     widen,
     zeros,
 )
-from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles, matmul, publish
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles, matmul, publish, wait_for_stores
 
 
 class ChannelGradients(NamedTuple):
@@ -119,7 +119,7 @@ class _Chunk:
                     d, radial = self._gradient(i, which), along[which] * jnp.square(self.factors.norm(which))
                     d.store(d.wide() - self._key(which) * per_row(radial))
                 self._write_keys(i)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        wait_for_stores()
 
     def _key_copies(self, i: Array | int) -> list[Copy]:
         tile = key_head(self.plan, self.head) * self.plan.key_tiles + i
@@ -155,7 +155,7 @@ class _Chunk:
     def _tile(self, i: Array, along: list[Array]) -> list[Array]:
         """Writes one key tile's gradients, and adds its part of q·dq and k·dk."""
         plan, shared, factors, work = self.plan, self.shared, self.factors, self.work
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        wait_for_stores()
         for copy in self._copies(i):
             copy.start(shared.loaded)
 

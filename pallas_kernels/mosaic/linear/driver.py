@@ -13,6 +13,7 @@ from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gradients import ChannelGradients, channel_gradients
 from lax_linear.pallas_kernels.mosaic.linear.joining import incoming_states
 from lax_linear.pallas_kernels.mosaic.linear.layout import Chunking, Layout
+from lax_linear.pallas_kernels.mosaic.linear.piece_maps import piece_maps
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
 from lax_linear.pallas_kernels.mosaic.linear.reverse_scan import reverse_scan, state_gradient
@@ -20,7 +21,7 @@ from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scan
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores, chunk_scores
 from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys
-from lax_linear.pallas_kernels.mosaic.linear.wide_scans import wide_reverse_scan, wide_scan
+from lax_linear.pallas_kernels.mosaic.linear.wide_scans import wide_piece_maps, wide_reverse_scan, wide_scan
 from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.target import Target
@@ -55,11 +56,11 @@ def forward(x: Operands, packing: Packing, options: Options, *, for_gradients: b
     scores = chunk_scores(plan, q, k, _channel_gate(x), _token_scalars(x, chunking), layout)
     keys, initial, transition = _keys(x, chunking, scores, layout), x.state, None
     if plan.pieces > 1:
-        alone = _scan(plan, keys, v, None)
-        transition = _delta_transitions(plan, keys) if plan.delta else alone.decay
-        initial = incoming_states(plan, transition, alone.final, x.state, reverse=False)
-    scanned = _scan(plan, keys, v, initial, outputs=True, keep=for_gradients)
-    residuals = Residuals(layout, scores, scanned._replace(final=None, o=None), transition) if for_gradients else None
+        offset, transition = (wide_piece_maps if plan.wide else piece_maps)(plan, keys, v)
+        initial = incoming_states(plan, transition, offset, x.state, reverse=False)
+    scanned = (wide_scan if plan.wide else scan)(plan, keys, v, initial, keep=for_gradients)
+    saved = scanned._replace(final=None, o=None, scores=Scores())
+    residuals = Residuals(layout, scores.completed(scanned.scores), saved, transition) if for_gradients else None
     return chunking.join_tails(scanned.o, x.v.shape), scanned.final[plan.pieces - 1 :: plan.pieces], residuals
 
 
@@ -149,16 +150,6 @@ def _keys(x: Operands, chunking: Chunking, scores: Scores, layout: Layout) -> Ke
 
 def _with_runs(keys: Keys, runs: Array) -> Keys:
     return keys._replace(layout=keys.layout._replace(runs=runs))
-
-
-def _scan(
-    plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool = False, keep: bool = False
-) -> Scanned:
-    return (wide_scan if plan.wide else scan)(plan, keys, v, initial, outputs=outputs, keep=keep)
-
-
-def _delta_transitions(plan: Plan, keys: Keys) -> Array:
-    return _scan(dataclasses.replace(plan, value_tiles=plan.key_tiles), keys, None, None).final
 
 
 def _scalar_gate_gradient(x: Operands, chunking: Chunking, back: Reversed, layout: Layout) -> Array | RawDecay:

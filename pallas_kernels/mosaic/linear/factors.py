@@ -32,7 +32,7 @@ MIN_BETA = 2.0**-60
 class Factors:
     """Vectors have one entry per row of a tile. `norms` holds the reciprocal lengths of q and k, or is None."""
 
-    def __init__(self, plan: Plan, scalars: Ref, norms: Ref | None) -> None:
+    def __init__(self, plan: Plan, scalars: Ref, norms: Ref) -> None:
         self.plan, self.scalars, self.norms = plan, scalars, norms
 
     def beta(self) -> Array:

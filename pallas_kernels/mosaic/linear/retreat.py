@@ -32,7 +32,7 @@ from lax_linear.pallas_kernels.mosaic.registers import (
     where,
     widen,
 )
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, Tiles, publish, results
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, Tiles, publish, results, wait_for_stores
 
 DV = 2  # `shared.tokens` has two slots of do, then dv; dk leaves through its last slot
 DIAGONAL = 2  # `shared.exchange` has the dot products of q and k with their gradients, then the pairs' diagonals
@@ -303,7 +303,7 @@ class Retreat:
 
     def _wait_for_stores(self) -> None:
         if self.feeds.saved is not None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            wait_for_stores()
 
     def _wait(self, feed: Feed | None) -> None:
         if feed is not None:

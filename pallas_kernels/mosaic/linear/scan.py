@@ -1,17 +1,22 @@
-"""Second pass, serial over chunks: carry the state and produce the outputs."""
+"""Second pass, serial over chunks: carry the state and produce the outputs.
+
+Under a scalar gate, helpers make each chunk's scores ahead of the workers, in place of a first pass.
+"""
 
 import functools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, plgpu, warpgroup
-from lax_linear.pallas_kernels.mosaic.linear.factors import Q
+from lax_linear.pallas_kernels.mosaic.backend import launch, plgpu, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, Window, token_output
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.scores import Scores, score_shapes
+from lax_linear.pallas_kernels.mosaic.linear.squares import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     TILES,
     VECTORS,
@@ -20,157 +25,197 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     Span,
     State,
     Step,
+    count_slots,
     token_copies,
     value_blocks,
 )
-from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
+from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, Helpers, Skipped, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, publish, results
-
-_ROOM_FOR_TILES = 27  # in a block's shared memory, beside three slots of vectors
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, in_two_parts, publish, results, wait_for_stores
 
 
 class Scanned(NamedTuple):
     final: Any  # [runs,HV,K,V]
-    o: Any
-    states: Any  # [value tile,key tile] at the start of each chunk
-    updates: Any  # [value tile]: the delta rule's u
-    decay: Any  # [runs,HV,key tile,TILE] over the whole run, from a scan with neither outputs nor the delta rule
+    o: Any = None
+    # What the gradients need.
+    states: Any = None  # [value tile,key tile] at the start of each chunk
+    updates: Any = None  # [value tile]: the delta rule's u
+    scores: Scores = Scores()  # those that the scan made
 
 
-def scanned_shapes(plan: Plan, *, outputs: bool, keep: bool) -> Scanned:
-    decay = jax.ShapeDtypeStruct((*plan.states().shape[:2], plan.key_tiles, TILE), jnp.float32)
+def scanned_shapes(plan: Plan, *, keep: bool) -> Scanned:
     return Scanned(
         final=plan.states(),
-        o=token_output(plan, plan.value_tiles) if outputs else None,
+        o=token_output(plan, plan.value_tiles),
         states=plan.temporary(plan.value_tiles, plan.key_tiles) if keep else None,
         updates=plan.temporary(plan.value_tiles) if keep and plan.delta else None,
-        decay=None if outputs or plan.delta else decay,
     )
 
 
-def scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool, keep: bool) -> Scanned:
-    """`keep` saves what the gradients need. Without `v`, the delta rule's transition, from the identity."""
-    runs, blocks = plan.sequences * plan.pieces, value_blocks(plan)
+class _Block(NamedTuple):
+    workers: int
+    helpers: int  # that take turns at making the missing scores
+    missing: Scores
+    feed: Feed
+
+
+def _helpers(workers: int, missing: Scores) -> int:
+    # A lone worker outruns one helper's inverses. Beside two, there are no registers for a second helper.
+    return 0 if missing.qk is None else 2 if missing.inverse and workers == 1 else 1
+
+
+def scan(plan: Plan, keys: Keys, v: Array, initial: Array | None, *, keep: bool) -> Scanned:
+    """`keep` saves what the gradients need."""
+    blocks = value_blocks(plan)
     workers = plan.value_tiles // blocks
-    keys = keys if outputs else keys.without_queries()
-    roomy = 3 * (keys.count_tiles(plan) + workers) + workers * (plan.key_tiles + 1) <= _ROOM_FOR_TILES
-    copies = keys.count_copies(plan, TILES + VECTORS) + (v is not None) * workers
-    feed = Feed("chunk", 3 if roomy else 2, copies, prepared=True)
-    shared = keys.buffers(plan, feed.slots, feed.slots) | pipeline_barriers([feed], workers)
+    missing = Scores(*(shape if a is None else None for shape, a in zip(score_shapes(plan), keys.scores, strict=True)))
+    helpers = _helpers(workers, missing)
+    complete = keys._replace(scores=keys.scores.completed(missing))
+    slots = count_slots(complete.count_tiles(plan) + workers, beside=workers * (plan.key_tiles + 1))
+    feed = Feed("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + workers, prepared=True)
+    shared = complete.buffers(plan, slots, slots) | pipeline_barriers([feed], workers + helpers)
     shared |= {
-        "v": TileArray((feed.slots, workers)),
+        "v": TileArray((slots, workers)),
         "state": TileArray((workers, plan.key_tiles)),
         "work": TileArray((workers,)),
+        "scores_made": plgpu.Barrier(num_barriers=slots) if helpers else None,
     }
     return launch(
-        functools.partial(_kernel, plan, feed, workers),
+        functools.partial(_kernel, plan, _Block(workers, helpers, missing, feed)),
         (keys, v, initial),
-        scanned_shapes(plan, outputs=outputs, keep=keep),
+        scanned_shapes(plan, keep=keep)._replace(scores=missing._replace(qk=None) if keep else Scores()),
         shared,
         name="linear_attention_scan",
-        grid=(runs, plan.heads, blocks),
-        warpgroups=workers + 1,
+        grid=(plan.sequences * plan.pieces, plan.heads, blocks),
+        warpgroups=workers + helpers + 1,
     )
 
 
-def _kernel(
-    plan: Plan, feed: Feed, workers: int, inputs: tuple, out: Scanned, shared: SimpleNamespace, *place: Array
-) -> None:
-    (keys, v, initial), (index, head, block) = inputs, place
-    run, tile = Run(plan, keys.layout, index), block * workers + warpgroup()
+def _kernel(plan: Plan, block: _Block, inputs: tuple, out: Scanned, shared: SimpleNamespace, *place: Array) -> None:
+    (keys, v, initial), (index, head, column), (workers, helpers, missing, feed) = inputs, place, block
+    run, tile = Run(plan, keys.layout, index), column * workers + warpgroup()
 
     def copies(i: Array) -> list[Copy]:
-        slot, window, first = feed.slot(i), run.window(i), head * plan.value_tiles + block * workers
-        values = [] if v is None else token_copies(v, shared.v[slot], window, first, workers)
+        slot, window = feed.slot(i), run.window(i)
+        values = token_copies(v, shared.v[slot], window, head * plan.value_tiles + column * workers, workers)
         return keys.copies(plan, TILES + VECTORS, shared, slot, window, head) + values
 
-    def advance(i: Array, state: State) -> tuple[State, Step]:
-        chunk = _Advance(plan, out, shared, feed.slot(i), run.window(i), head, tile)
-        return chunk.run(state, has_values=v is not None), chunk.step
+    def advance(i: Array, state: State) -> State:
+        feed.wait(shared, i)
+        state = _Advance(plan, out, shared, feed.slot(i), run.window(i), head, tile).run(state)
+        feed.release(shared, i)
+        return state
 
     def work() -> None:
         held = Held(index, head, Span(0, plan.key_tiles), tile)
-        state = held.identity() if v is None else held.read(initial)
-        held.carry(state, advance, run.count, feed, shared, out.final, out.decay)
+        held.write(out.final, repeat(0, run.count, advance, held.read(initial)))
+
+    def assist(i: Array, helper: Array) -> None:
+        slot = feed.slot(i)
+        feed.wait(shared, i)
+
+        @pl.when(helpers == 1 or lax.rem(i, jnp.int32(helpers)) == helper)
+        def _in_turn() -> None:
+            _make_scores(Step(plan, shared, slot, slot), missing)
+            plgpu.barrier_arrive(shared.scores_made.at[slot])
+
+        feed.release(shared, i)
+
+    def skipped(i: Array) -> Skipped | None:
+        return run.window(i).skipped(keys.layout)
 
     chores = keys.chores(plan, shared, feed, run.window, head)
-    run_pipeline(shared, run.count, workers, {feed: copies}, lambda i: run.window(i).skipped(keys.layout), chores, work)
+    run_pipeline(shared, run.count, workers, {feed: copies}, skipped, chores, work, Helpers(helpers, assist))
+
+
+def _make_scores(step: Step, missing: Scores) -> None:
+    """In the buffers that copies would have filled. Without the delta rule, k is then decayed to the chunk's end."""
+    factors, keys = step.factors, step.k_write
+    qk, kk = start_pairs(step.q, keys), missing.inverse and start_pairs(keys, keys)
+    if missing.norms:
+        for which, tiles in ((Q, step.q), (K, keys)):
+            factors.norms[which] = reciprocal_lengths(tiles)
+    stores = [(step.qk, scalar_scores(qk, factors, Q))]
+    if not step.plan.delta:
+        stores += [(k, narrow(step.decayed(k.wide(), "k_write"))) for k in keys]
+    if kk:
+        step.qk.store(stores[0][1])
+        fine = [part.viewed_as(jnp.float16) for part in step.inverse]
+        stores = in_two_parts(step.inverse, inverse(scalar_scores(kk, factors, K), factors, fine))
+    publish(*stores)
 
 
 class _Advance:
-    """One warpgroup's work on one chunk. Each product starts as soon as it can, to run beside the other arithmetic."""
+    """One warpgroup's work on one chunk. Each product starts as soon as it can, to run beside the other arithmetic.
+
+    A buffer is reused only when its copy to global memory has had time to finish.
+    """
 
     def __init__(
         self, plan: Plan, out: Scanned, shared: SimpleNamespace, slot: Array, window: Window, head: Array, tile: Array
     ) -> None:
-        self.plan, self.out, self.window, self.head, self.tile = plan, out, window, head, tile
+        self.plan, self.out, self.shared, self.slot, self.window = plan, out, shared, slot, window
+        self.here, self.tile, self.keep = (window.chunk, head), tile, out.states is not None
         self.step, me = Step(plan, shared, slot, slot), warpgroup()
         self.state, self.values, self.work = shared.state[me], shared.v[slot, me], shared.work[me]
         self.rounded = [self.state[n] for n in range(plan.key_tiles)]
-        self.u = self.work if plan.delta else self.values
-        # u as the state takes it: under a scalar gate, decayed to the chunk's end.
-        self.written = self.u if plan.per_channel else self.values if plan.delta else self.work
+        # `values` ends as u in the form that the state takes. GDN's is decayed, so its outputs need another.
+        self.u = self.work if plan.delta and not plan.per_channel else self.values
 
-    def run(self, state: State, *, has_values: bool) -> State:
-        plan, out, step = self.plan, self.out, self.step
-        self._begin(state)
-        state = step.carried(state)
+    def run(self, state: State) -> State:
+        plan, step = self.plan, self.step
+        self._publish_state(state)
         predicted = Sum(*zip(step.k_read, self.rounded, strict=True)) if plan.delta else None
-        if out.o is not None:
-            qk = step.qk or Sum(*((q, k.T) for q, k in zip(step.q, step.k_write, strict=True)))
-            read = Sum(*zip(step.q, self.rounded, strict=True))
+        read = Sum(*zip(step.q, self.rounded, strict=True))
+        state = step.carried(state)
+        self._take_scores()
         if predicted is None:
-            next_state = self._write(state)
+            next_state = step.start_writing(state, self.values)
         else:
-            updates = self._solve(step.decayed(predicted.result(), "k_read"), has_values)
-        if out.o is not None:
-            scores, from_state = self._scores(qk), step.decayed(read.result(), "q_read")
+            updates = self._solve(step.decayed(predicted.result(), "k_read"))
+        from_state = step.decayed(read.result(), "q_read")
         if plan.delta:
             self._publish_updates(updates.result())
-        o = None if out.o is None else Sum((scores, self.u), onto=from_state)
+        o = Sum((step.qk, self.u), onto=from_state)
         if plan.delta:
-            next_state = self._write(state)
-        if o is not None:
-            self._write_output(o.result())
+            next_state = step.start_writing(state, self.values)
+        self._write_output(o.result())
         return results(next_state)
 
-    def _begin(self, state: State) -> None:
-        plan, out, stores = self.plan, self.out, []
-        if plan.delta or out.o is not None:
-            stores += [(tile, narrow(part)) for tile, part in zip(self.rounded, state, strict=True)]
-        if not plan.delta and not plan.per_channel:
-            stores.append((self.written, narrow(self.step.decayed(self.values.wide(), "k_write"))))
-        if out.o is not None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        if stores:
-            publish(*stores)
-        if out.states is not None:
-            plgpu.copy_smem_to_gmem(self.state.plain, out.states.at[self.window.chunk, self.head, self.tile])
+    def _publish_state(self, state: State) -> None:
+        publish(*((tile, narrow(part)) for tile, part in zip(self.rounded, state, strict=True)))
+        if self.keep:
+            plgpu.copy_smem_to_gmem(self.state.plain, self.out.states.at[*self.here, self.tile])
 
-    def _solve(self, predicted: Array, has_values: bool) -> Sum:
+    def _take_scores(self) -> None:
+        shared, kept = self.shared, self.out.scores
+        if shared.scores_made is not None:
+            plgpu.barrier_wait(shared.scores_made.at[self.slot])
+        if any(a is not None for a in kept):
+
+            @pl.when(self.tile == 0)
+            def _once() -> None:
+                if kept.norms is not None:
+                    plgpu.copy_smem_to_gmem(shared.norms.at[self.slot], kept.norms.at[self.here])
+                if kept.inverse is not None:
+                    plgpu.copy_smem_to_gmem(shared.inverse[self.slot].plain, kept.inverse.at[self.here])
+
+    def _solve(self, predicted: Array) -> Sum:
         """The delta rule's u = inverse·beta·(v − k·S)."""
-        error = self.values.wide() - predicted if has_values else -predicted
-        publish((self.values, error * per_row(self.step.factors.nonzero_beta())))
+        publish((self.values, (self.values.wide() - predicted) * per_row(self.step.factors.nonzero_beta())))
         return Sum(*((part, self.values) for part in self.step.inverse))
 
     def _publish_updates(self, u: Array) -> None:
-        stores = [(self.written, self.step.decayed(u, "k_write"))]
-        publish(*stores, *([(self.u, u)] if self.written is not self.u and self.out.o is not None else []))
-        if self.out.updates is not None:
-            plgpu.copy_smem_to_gmem(self.u.plain, self.out.updates.at[self.window.chunk, self.head, self.tile])
-
-    def _scores(self, qk: Any) -> Any:
-        factors = self.step.factors
-        return (
-            qk if self.plan.per_channel else narrow(factors.decayed(factors.normalised(qk.result(), Q), diagonal=True))
-        )
-
-    def _write(self, state: State) -> list[Sum]:
-        return [Sum((k.T, self.written), onto=part) for k, part in zip(self.step.k_write, state, strict=True)]
+        stores = [(self.values, self.step.decayed(u, "k_write"))]
+        if self.u is self.work:
+            wait_for_stores(but=int(self.keep))
+            stores.append((self.u, u))
+        publish(*stores)
+        if self.keep:
+            plgpu.copy_smem_to_gmem(self.u.plain, self.out.updates.at[*self.here, self.tile])
 
     def _write_output(self, o: Array) -> None:
-        if self.out.states is not None:
-            plgpu.wait_smem_to_gmem(int(self.out.updates is not None), wait_read_only=True)
-        publish((self.rounded[0], o))
-        self.window.write(self.rounded[0], self.out.o, self.head * self.plan.value_tiles + self.tile)
+        if self.keep or self.u is not self.work:
+            wait_for_stores()
+        publish((self.work, o))
+        self.window.write(self.work, self.out.o, self.here[1] * self.plan.value_tiles + self.tile)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
@@ -15,25 +15,21 @@ from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, launch, plgpu, r
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.activation import clamped
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
-from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, Factors, K, Q
+from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, chunk_window, key_head
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
+from lax_linear.pallas_kernels.mosaic.linear.squares import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy
 from lax_linear.pallas_kernels.mosaic.registers import (
     below,
-    load_per_column,
     lower,
     narrow,
-    per_column,
     per_row,
-    row_zeros,
     where,
-    widen,
     zeros,
 )
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, matmul, publish, results
-from lax_linear.pallas_kernels.operands import L2NORM_EPS
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, in_two_parts, publish, results, wait_for_stores
 
 
 class Scores(NamedTuple):
@@ -49,16 +45,21 @@ class Scores(NamedTuple):
     carry: Any = None  # the whole chunk's decay
     levels: Any = None  # `block_level` of each key tile
 
+    def completed(self, other: "Scores") -> "Scores":
+        return Scores(*(b if a is None else a for a, b in zip(self, other, strict=True)))
+
+
+def score_shapes(plan: Plan) -> Scores:
+    """Those that every gate has."""
+    return Scores(
+        plan.vectors(2) if plan.options.qk_l2norm else None, plan.temporary(2) if plan.delta else None, plan.temporary()
+    )
+
 
 def chunk_scores(
     plan: Plan, q: Array, k: Array, gate: ChannelGate | None, scalars: TokenScalars, layout: Layout
 ) -> Scores:
-    l2norm = plan.options.qk_l2norm
-    outputs = Scores(
-        norms=plan.vectors(2) if l2norm else None,
-        inverse=plan.temporary(2) if plan.delta else None,
-        qk=plan.temporary() if plan.per_channel or plan.wide else None,
-    )
+    l2norm, outputs = plan.options.qk_l2norm, score_shapes(plan)
     if gate is not None:
         keys = plan.temporary(plan.key_tiles)
         outputs = outputs._replace(
@@ -68,8 +69,11 @@ def chunk_scores(
             carry=plan.vectors(plan.key_tiles),
             levels=jax.ShapeDtypeStruct((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
         )
-    elif not (l2norm or plan.delta or plan.wide):
-        return outputs
+    elif not plan.wide:
+        # The scan makes q·k as it goes, and the rest too unless several scans need it.
+        outputs = outputs._replace(qk=None)
+        if not _needed(plan) or not any(outputs):
+            return Scores()
     needs_q, gate_tiles = l2norm or outputs.qk is not None, _gate_tiles(plan)
     shared = {
         "q": TileArray((plan.key_tiles,)) if needs_q else None,
@@ -85,6 +89,10 @@ def chunk_scores(
     inputs = (q if needs_q else None, k, gate, scalars, layout)
     grid = (plan.chunks, plan.heads)
     return launch(functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_scores", grid=grid)
+
+
+def _needed(plan: Plan) -> bool:
+    return plan.pieces > 1
 
 
 def _gate_tiles(plan: Plan) -> int:
@@ -109,20 +117,21 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
             write_scalars(plan, fetch_scalars(scalars, layout, chunk, head), shared.scalars)
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(layout, window)
         plgpu.barrier_wait(shared.loaded)
+        qs, ks = ([] if a is None else [a[i] for i in range(plan.key_tiles)] for a in (shared.q, shared.k))
         if skipped := window.skipped(layout):
-            tiles = [a[i] for a in (shared.q, shared.k) if a is not None for i in range(plan.key_tiles)]
-            pl.when(skipped.any)(lambda: skipped.zero(tiles))
+            pl.when(skipped.any)(lambda: skipped.zero(qs + ks))
         if shared.norms is not None:
-            _write_norms(plan, shared, out.norms.at[here])
+            for which, tiles in ((Q, qs), (K, ks)):
+                out.norms[*here, which] = shared.norms[which] = reciprocal_lengths(tiles)
         if gate is not None:
             kk = _channel_scores(factors, gate, valid, out, shared, window, head)
         else:
             if out.qk is not None:
-                _write_qk(_scalar_scores(factors, shared, Q), shared, out.qk.at[here])
-            kk = _scalar_scores(factors, shared, K) if plan.delta else None
+                _write_qk(scalar_scores(start_pairs(qs, ks), factors, Q), shared, out.qk.at[here])
+            kk = scalar_scores(start_pairs(ks, ks), factors, K) if plan.delta else None
         if plan.delta:
-            _write_inverse(_inverse(kk, factors, shared.fine), shared, out.inverse.at[here])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            _write_inverse(inverse(kk, factors, shared.fine), shared, out.inverse.at[here])
+        wait_for_stores()
 
 
 def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: Window, tile: Array, slot: int) -> None:
@@ -130,21 +139,9 @@ def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: Window, tile:
         copy.start(shared.gate_loaded.at[slot])
 
 
-def _scalar_scores(factors: Factors, shared: SimpleNamespace, reader: int) -> Array:
-    tiles = shared.q if reader == Q else shared.k
-    products = matmul(*((tiles[i], shared.k[i].T) for i in range(factors.plan.key_tiles)))
-    return factors.decayed(factors.normalised(products, reader), diagonal=reader == Q)
-
-
 def _write_qk(qk: Array, shared: SimpleNamespace, out: Ref) -> None:
     publish((shared.work[0], qk))
     plgpu.copy_smem_to_gmem(shared.work[0].plain, out)
-
-
-def _write_norms(plan: Plan, shared: SimpleNamespace, out: Ref) -> None:
-    for which, tiles in ((Q, shared.q), (K, shared.k)):
-        squares = sum((jnp.sum(jnp.square(tiles[i].wide()), 1) for i in range(plan.key_tiles)), row_zeros())
-        out[which] = shared.norms[which] = lax.rsqrt(squares + L2NORM_EPS)
 
 
 def _channel_scores(
@@ -177,7 +174,7 @@ def _channel_scores(
         from_start = channel_gate.from_start(log_decay)
         q.store(q.wide() * from_start * per_row(factors.reading(factors.q_scale())))
         if plan.delta:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            wait_for_stores()
             shared.work[1].store(k.wide() * from_start * per_row(factors.reading(factors.norm(K))))
         k.store(k.wide() * channel_gate.to_end(log_decay) * per_row(factors.writing(factors.norm(K))))
         plgpu.commit_smem()
@@ -191,42 +188,9 @@ def _channel_scores(
     return factors.within_documents(where(below, factors.normalised(pairs[1], K))) if plan.delta else None
 
 
-def _inverse(kk: Array, factors: Factors, fine: Tiles) -> Array:
-    """(I + beta·kk)⁻¹ by block doubling, which stays accurate for repeated keys.
-
-    It is carried as the X of I − beta·X, so that the rows of tiny betas keep their digits in float16 products.
-    Joining two blocks adds (I − X·beta)·kk·(I − beta·X) below the diagonal.
-    """
-    factors.scalars[BETA] = beta = factors.nonzero_beta()
-    row_beta = per_row(-beta)
-
-    def from_identity(beta: Array, x: Array, level: int) -> Array:
-        # The inner pattern changes no value. It tells the compiler which products it can leave out.
-        inside = where(lambda row, column: _may_share_block(row, column, level), beta * x)
-        return where(lambda row, column: row - column == 0, 1.0, inside)
-
-    fine[1].store(kk)
-    x = where(functools.partial(_joined_at, 0), kk)
-    for level in range(1, LEVELS):
-        publish((fine[0], from_identity(row_beta, x, level)))
-        column_beta = per_column(-load_per_column(factors.scalars.at[BETA]))
-        # Both outer factors are block diagonal, so each block of the product comes from the same block of kk.
-        left = matmul((narrow(from_identity(column_beta, x, level), jnp.float16), fine[1]))
-        x = where(functools.partial(_joined_at, level), matmul((narrow(left, jnp.float16), fine[0])), x)
-    return from_identity(row_beta, x, LEVELS)
-
-
-def _joined_at(level: int, row: Any, column: Any) -> Any:
-    return ((row ^ column) & (TILE - 2**level)) == 2**level
-
-
-def _may_share_block(row: Any, column: Any, level: int) -> Any:
-    return ((row ^ column) & (8 if level <= 3 else 0)) == 0
-
-
-def _write_inverse(inverse: Array, shared: SimpleNamespace, out: Ref) -> None:
-    high, buffers = narrow(inverse), (shared.k[0], shared.work[0])
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    publish(*zip(buffers, (high, inverse - widen(high)), strict=True))
+def _write_inverse(value: Array, shared: SimpleNamespace, out: Ref) -> None:
+    buffers = shared.k[0], shared.work[0]
+    wait_for_stores()
+    publish(*in_two_parts(buffers, value))
     for index, buffer in enumerate(buffers):
         plgpu.copy_smem_to_gmem(buffer.plain, out.at[index])

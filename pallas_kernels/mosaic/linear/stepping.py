@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu, repeat
+from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, plgpu
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.layout import Layout, Window, key_head
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
@@ -21,10 +21,12 @@ from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
 from lax_linear.pallas_kernels.mosaic.pipeline import Chores, Copy, Feed
 from lax_linear.pallas_kernels.mosaic.registers import load_per_row, load_tile, per_row, row_zeros, where, zeros
-from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles
 from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
+
+_ROOM_FOR_TILES = 27  # in a block's shared memory, beside three slots of vectors
 
 # The buffers that copies fill.
 KEYS, SQUARES, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")
@@ -100,7 +102,8 @@ class Keys(NamedTuple):
         """Of all key tiles, unless `span` picks some."""
         copies = []
         for name in names:
-            if (buffer := getattr(shared, name)) is not None:
+            if name in self._raw() | self._temporaries() | self._vectors():
+                buffer = getattr(shared, name)
                 destination = buffer.at[slot] if name in VECTORS else buffer[slot]
                 copies += self.copy(plan, name, destination, window, head, span or Span(0, plan.key_tiles))
         return copies
@@ -125,6 +128,11 @@ class Keys(NamedTuple):
 def token_copies(ref: Ref, buffer: Tiles, window: Window, first: Array, tiles: int) -> list[Copy]:
     """`first` counts tiles across all heads."""
     return [Copy(window.source(ref, first + i), buffer[i], has_skipped_rows=True) for i in range(tiles)]
+
+
+def count_slots(tiles: int, *, beside: int) -> int:
+    """How many chunks of that many tiles a block holds at once."""
+    return 3 if 3 * tiles + beside <= _ROOM_FOR_TILES else 2
 
 
 def value_blocks(plan: Plan) -> int:
@@ -158,6 +166,9 @@ class Step:
     def carried(self, state: State, first: Array | int = 0) -> State:
         return [part * per_row(self.carry(first + i)) for i, part in enumerate(state)]
 
+    def start_writing(self, state: State, u: Tiles) -> list[Sum]:
+        return [Sum((k.T, u), onto=part) for k, part in zip(self.k_write, state, strict=True)]
+
 
 class Held(NamedTuple):
     """The tiles of a [runs,HV,K,V] array of states that one warpgroup holds."""
@@ -178,33 +189,15 @@ class Held(NamedTuple):
         for i, part in enumerate(state):
             ref[self._index(i)] = part.astype(jnp.float32)
 
-    def carry(
-        self,
-        state: State,
-        through: Callable[[Array, State], tuple[State, Step]],
-        chunks: Array,
-        feed: Feed,
-        shared: SimpleNamespace,
-        final: Ref,
-        decay: Ref = None,
-    ) -> None:
-        """Takes `state` through each chunk while `feed` holds it, and writes the last one and the run's decay."""
+    def ones(self) -> list[Array]:
+        """The identity's diagonal."""
+        return [row_zeros() + 1.0] * self.keys.tiles
 
-        def step(i: Array, before: tuple[State, list[Array]]) -> tuple[State, list[Array]]:
-            feed.wait(shared, i)
-            state, chunk = through(i, before[0])
-            decays = [x * chunk.carry(self.keys.first + n) for n, x in enumerate(before[1])]
-            feed.release(shared, i)
-            return state, decays
-
-        ones = [] if decay is None else [row_zeros() + 1.0] * self.keys.tiles
-        state, decays = repeat(0, chunks, step, (state, ones))
-        self.write(final, state)
-
+    def write_diagonal(self, ref: Ref, diagonal: list[Array]) -> None:
         @pl.when(self.value_tile == 0)
         def _once() -> None:
-            for n, x in enumerate(decays):
-                decay[self.run, self.head, self.keys.first + n] = x
+            for n, part in enumerate(diagonal):
+                ref[self.run, self.head, self.keys.first + n] = part
 
     def _index(self, i: int) -> tuple:
         return self.run, self.head, pl.ds((self.keys.first + i) * TILE, TILE), pl.ds(self.value_tile * TILE, TILE)

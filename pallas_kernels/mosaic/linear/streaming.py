@@ -12,7 +12,7 @@ from typing import Any
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.backend import Ref, launch, plgpu, warpgroup
+from lax_linear.pallas_kernels.mosaic.backend import Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, TokenOutput, Window
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
@@ -29,7 +29,7 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, meet, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.registers import narrow
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results, wait_for_stores
 
 _MOST_KEY_TILES = 4  # that a warpgroup's registers hold
 _RING_SLOTS = 3
@@ -69,9 +69,9 @@ def run_stream(
     name: str,
     reverse: bool,
 ) -> Any:
-    """Takes the state `through` each chunk. The last one is the first of `outputs`.
+    """Takes the state `through` each chunk, and writes the last one to the first of `outputs`.
 
-    Without `tokens`, the state starts as the identity.
+    Without `tokens`, the state starts as the identity. Given `Maps` with a transition, it writes the decay there.
     """
     halves = -(-plan.key_tiles // _MOST_KEY_TILES)
     value_tiles = 1 if halves > 1 else plan.value_tiles // value_blocks(plan)
@@ -102,12 +102,22 @@ def run_stream(
             value_tile, half = (block, warpgroup()) if halves > 1 else (block * value_tiles + warpgroup(), 0)
             held = Held(index, head, Span(half * stream.key_tiles, stream.key_tiles), value_tile)
 
-            def step(i: Array, state: State) -> tuple[State, Step]:
+            def step(i: Array, before: tuple[State, list[Array]]) -> tuple[State, list[Array]]:
+                stream.vectors.wait(shared, i)
                 chunk = Chunk(stream, shared, held, i, window(i))
-                return through(chunk, out, state), chunk.step
+                state = through(chunk, out, before[0])
+                decay = [x * chunk.step.carry(held.keys.first + n) for n, x in enumerate(before[1])]
+                stream.vectors.release(shared, i)
+                return state, decay
 
-            state = held.identity() if tokens is None else held.read(initial)
-            held.carry(state, step, run.count, stream.vectors, shared, out[0], getattr(out, "decay", None))
+            state, diagonal = (
+                held.identity() if tokens is None else held.read(initial),
+                getattr(out, "transition", None),
+            )
+            state, decay = repeat(0, run.count, step, (state, [] if diagonal is None else held.ones()))
+            held.write(out[0], state)
+            if diagonal is not None:
+                held.write_diagonal(diagonal, decay)
 
         copies = _copies(stream, keys, tokens, shared, window, head, block)
         chores = keys.chores(plan, shared, stream.vectors, window, head)
@@ -164,14 +174,13 @@ class Chunk:
         self.stream.tokens.release(self.shared, self.i)
 
     def publish_state(self, state: State) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         publish(*((self.state[n], narrow(part)) for n, part in enumerate(state)))
         if self.split:
             meet(self.shared.state_written)
 
     def retire_state(self) -> None:
         """Frees the published state's tiles for other values."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        wait_for_stores()
         if self.split:
             meet(self.shared.state_read)
 

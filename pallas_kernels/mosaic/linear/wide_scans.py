@@ -1,22 +1,46 @@
 """The two scans over wide keys: all that sums over a head's key channels. The other gradients are taken in parts."""
 
+import dataclasses
+
 from jax import Array
 
 from lax_linear.pallas_kernels.mosaic.linear.layout import token_output
+from lax_linear.pallas_kernels.mosaic.linear.piece_maps import Maps, map_shapes
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scanned_shapes
 from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys, State
 from lax_linear.pallas_kernels.mosaic.linear.streaming import Chunk, run_stream
 from lax_linear.pallas_kernels.mosaic.registers import per_row
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, matmul, publish
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, matmul, publish, wait_for_stores
 
 
-def wide_scan(plan: Plan, keys: Keys, v: Array | None, initial: Array | None, *, outputs: bool, keep: bool) -> Scanned:
+def wide_scan(plan: Plan, keys: Keys, v: Array, initial: Array | None, *, keep: bool) -> Scanned:
     """As `scan`."""
-    names = ["q"] * outputs + ["k_read"] * (plan.delta and plan.per_channel) + ["k"]
-    keys, shapes = keys if outputs else keys.without_queries(), scanned_shapes(plan, outputs=outputs, keep=keep)
+    names, shapes = ["q", *_delta_keys(plan)], scanned_shapes(plan, keep=keep)
     return run_stream(plan, keys, names, v, initial, shapes, _advance, name="linear_attention_wide_scan", reverse=False)
+
+
+def wide_piece_maps(plan: Plan, keys: Keys, v: Array) -> Maps:
+    """As `piece_maps`, with a scan of its own for the delta rule's transition."""
+
+    def scan(plan: Plan, v: Array | None, shapes: Maps) -> Maps:
+        def through(chunk: Chunk, _: Maps, state: State) -> State:
+            return _advance(chunk, Scanned(None), state)
+
+        name = "linear_attention_wide_piece_maps"
+        return run_stream(
+            plan, keys.without_queries(), _delta_keys(plan), v, None, shapes, through, name=name, reverse=False
+        )
+
+    if not plan.delta:
+        return scan(plan, v, map_shapes(plan))
+    square = dataclasses.replace(plan, value_tiles=plan.key_tiles)
+    return Maps(*(scan(p, values, Maps(p.states(), None)).offset for p, values in ((plan, v), (square, None))))
+
+
+def _delta_keys(plan: Plan) -> list[str]:
+    return ["k_read", "k"] if plan.delta and plan.per_channel else ["k"]
 
 
 def wide_reverse_scan(plan: Plan, keys: Keys, do: Array, d_final: Array | None, *, values: bool) -> Reversed:
@@ -39,24 +63,31 @@ def _advance(chunk: Chunk, out: Scanned, state: State) -> State:
     state = step.carried(state, chunk.held.keys.first)
     from_state = read and step.decayed(read(), "q_read")
     chunk.wait_for_tokens()
-    updates = _solve(chunk, step.decayed(predicted(), "k_read")) if predicted else chunk.tokens.wide()
+    updates = (
+        _solve(chunk, step.decayed(predicted(), "k_read"), out.states is not None) if predicted else chunk.tokens.wide()
+    )
     if reads_state:
         chunk.retire_state()
-    u = chunk.state[0] if one_k else chunk.work if plan.delta else chunk.tokens
-    publish((chunk.work, step.decayed(updates, "k_write")), *[(u, updates)] * (one_k and out.o is not None))
+    written = chunk.state[0]
+    u = chunk.work if one_k else written if plan.delta else chunk.tokens
+    publish((written, step.decayed(updates, "k_write")), *[(u, updates)] * (one_k and out.o is not None))
     if out.updates is not None:
         chunk.save(u, out.updates)
     o = None if out.o is None else Sum((step.qk, u), onto=from_state)
-    next_state = chunk.add_to_state(state, "k", chunk.work, again=one_k)
-    if o is not None:
-        publish((chunk.state[1], o.result()))
-        chunk.write_tokens(chunk.state[1], out.o)
+    next_state = chunk.add_to_state(state, "k", written, again=one_k)
+    outputs = None if o is None else o.result()
     chunk.release_tokens()
+    if outputs is not None:
+        if out.updates is not None:
+            wait_for_stores()
+        publish((chunk.work, outputs))
+        chunk.write_tokens(chunk.work, out.o)
     return next_state()
 
 
-def _solve(chunk: Chunk, predicted: Array) -> Array:
+def _solve(chunk: Chunk, predicted: Array, keep: bool) -> Array:
     error = -predicted if chunk.tokens is None else chunk.tokens.wide() - predicted
+    wait_for_stores(but=int(keep))
     publish((chunk.work, error * per_row(chunk.step.factors.nonzero_beta())))
     return matmul(*((part, chunk.work) for part in chunk.step.inverse))
 
@@ -65,6 +96,7 @@ def _retreat(chunk: Chunk, out: Reversed, d_state: State) -> State:
     plan, step, do = chunk.plan, chunk.step, chunk.tokens
     one_k, needs_du = plan.delta and not plan.per_channel, plan.delta or out.dv is not None
     if needs_du:
+        wait_for_stores()
         chunk.publish_state(d_state)
     d_state = step.carried(d_state, chunk.held.keys.first)
     chunk.wait_for_tokens()

@@ -1,0 +1,121 @@
+"""A scan without outputs, for the affine map by which each piece of a sequence moves the state."""
+
+import dataclasses
+import functools
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.linear.layout import Run
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.stepping import (
+    TILES,
+    VECTORS,
+    Held,
+    Keys,
+    Span,
+    Step,
+    count_slots,
+    value_blocks,
+)
+from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
+from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results
+
+
+class Maps(NamedTuple):
+    offset: Any  # [runs,HV,K,V]: what becomes of a zero state
+    transition: Any  # [runs,HV,K,K] under the delta rule, and otherwise its diagonal as [runs,HV,key tile,TILE]
+
+
+def map_shapes(plan: Plan) -> Maps:
+    diagonal = jax.ShapeDtypeStruct((*plan.states().shape[:2], plan.key_tiles, TILE), jnp.float32)
+    return Maps(
+        plan.states(), dataclasses.replace(plan, value_tiles=plan.key_tiles).states() if plan.delta else diagonal
+    )
+
+
+def piece_maps(plan: Plan, keys: Keys, v: Array) -> Maps:
+    """The delta rule's transition is what becomes of the identity without values. A worker takes a tile of each."""
+    widest = dataclasses.replace(plan, value_tiles=max(plan.value_tiles, plan.delta * plan.key_tiles))
+    keys, blocks = keys.without_queries(), value_blocks(widest)
+    workers = widest.value_tiles // blocks
+    slots = count_slots(keys.count_tiles(plan) + workers, beside=plan.delta * workers * 2 * plan.key_tiles)
+    feed = Feed("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + workers, prepared=True)
+    shared = keys.buffers(plan, slots, slots) | pipeline_barriers([feed], workers)
+    shared |= {
+        "v": TileArray((slots, workers)),
+        "states": TileArray((workers, 2, plan.key_tiles)) if plan.delta else None,
+    }
+    return launch(
+        functools.partial(_kernel, plan, feed, workers),
+        (keys, v),
+        map_shapes(plan),
+        shared,
+        name="linear_attention_piece_maps",
+        grid=(plan.sequences * plan.pieces, plan.heads, blocks),
+        warpgroups=workers + 1,
+    )
+
+
+def _kernel(
+    plan: Plan, feed: Feed, workers: int, inputs: tuple, out: Maps, shared: SimpleNamespace, *place: Array
+) -> None:
+    (keys, v), (index, head, column) = inputs, place
+    run, me = Run(plan, keys.layout, index), warpgroup()
+    held = Held(index, head, Span(0, plan.key_tiles), column * workers + me)
+
+    def copies(i: Array) -> list[Copy]:
+        slot, window, copies = feed.slot(i), run.window(i), []
+        for n in range(workers):
+            tile = head * plan.value_tiles + jnp.minimum(column * workers + n, plan.value_tiles - 1)
+            copies.append(Copy(window.source(v, tile), shared.v[slot, n], has_skipped_rows=True))
+        return keys.copies(plan, TILES + VECTORS, shared, slot, window, head) + copies
+
+    def advance(i: Array, maps: Maps) -> Maps:
+        feed.wait(shared, i)
+        step, values = Step(plan, shared, feed.slot(i), feed.slot(i)), shared.v[feed.slot(i), me]
+        maps = _with_delta(step, values, shared.states[me], maps) if plan.delta else _without_delta(step, values, maps)
+        feed.release(shared, i)
+        return maps
+
+    def work() -> None:
+        maps = repeat(0, run.count, advance, Maps(held.read(None), held.identity() if plan.delta else held.ones()))
+        pl.when(held.value_tile < plan.value_tiles)(lambda: held.write(out.offset, maps.offset))
+        if plan.delta:
+            pl.when(held.value_tile < plan.key_tiles)(lambda: held.write(out.transition, maps.transition))
+        else:
+            held.write_diagonal(out.transition, maps.transition)
+
+    chores = keys.chores(plan, shared, feed, run.window, head)
+    run_pipeline(shared, run.count, workers, {feed: copies}, lambda i: run.window(i).skipped(keys.layout), chores, work)
+
+
+def _without_delta(step: Step, values: Tiles, maps: Maps) -> Maps:
+    if not step.plan.per_channel:
+        publish((values, step.decayed(values.wide(), "k_write")))
+    offset = step.start_writing(step.carried(maps.offset), values)
+    return Maps(results(offset), [x * step.carry(n) for n, x in enumerate(maps.transition)])
+
+
+def _with_delta(step: Step, values: Tiles, buffers: Tiles, maps: Maps) -> Maps:
+    """The two states take turns, so that one's products run beside the other's arithmetic."""
+    predicted, updates, sums = [], [], []
+    for n, state in enumerate(maps):
+        rounded = [buffers[n, i] for i in range(len(state))]
+        publish(*((tile, narrow(part)) for tile, part in zip(rounded, state, strict=True)))
+        predicted.append(Sum(*zip(step.k_read, rounded, strict=True)))
+    for n, total in enumerate(predicted):
+        error = -step.decayed(total.result(), "k_read")
+        publish((buffers[n, 0], (error if n else error + values.wide()) * per_row(step.factors.nonzero_beta())))
+        updates.append(Sum(*((part, buffers[n, 0]) for part in step.inverse)))
+    for n, (state, total) in enumerate(zip(maps, updates, strict=True)):
+        carried = step.carried(state)
+        publish((buffers[n, 0], step.decayed(total.result(), "k_write")))
+        sums.append(step.start_writing(carried, buffers[n, 0]))
+    return Maps(*map(results, sums))
