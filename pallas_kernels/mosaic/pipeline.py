@@ -19,7 +19,7 @@ from lax_linear.pallas_kernels.mosaic.registers import (
 from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 
 # Per thread, and summed over a block's warpgroups.
-_PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 120, 512
+_PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 104, 512
 
 
 class Copy(NamedTuple):

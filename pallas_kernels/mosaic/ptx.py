@@ -32,6 +32,7 @@ class Address(NamedTuple):
 
     traced: Array
     constant: int = 0
+    transposed: bool = False  # between shared memory and registers
 
 
 class Operand(NamedTuple):
@@ -102,8 +103,8 @@ def finish_products(total: Array, *, later: int) -> Array:
 
 def load(source: Address, dtype: Any) -> Array:
     def emit(start: Any) -> Any:
-        code = _each_slice(_PAIRS, source, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers}, {place};", first=0)
-        return _packed_tile(_assembly(code, [_i32()] * _PAIRS, [start.registers.item(), _row_start()]), dtype)
+        code = _each_slice(_PAIRS, source, "ldmatrix{kind} {registers}, {place};", first=0)
+        return _packed_tile(_assembly(code, [_i32()] * _PAIRS, [start.registers.item(), _row_start(source)]), dtype)
 
     return _inline(emit, [source.traced], _type((TILE, TILE), dtype))
 
@@ -114,10 +115,8 @@ def store(tiles: Sequence[tuple[Address, Array]]) -> None:
     def emit(*values: Any) -> None:
         mgpu.warpgroup_barrier()
         for (destination, _), start, value in zip(tiles, values[::2], values[1::2], strict=True):
-            code = _each_slice(
-                0, destination, "stmatrix.sync.aligned.m8n8.x4.shared.b16 {place}, {registers};", first=2
-            )
-            _assembly(code, [], [start.registers.item(), _row_start(), *_pairs(value)])
+            code = _each_slice(0, destination, "stmatrix{kind} {place}, {registers};", first=2)
+            _assembly(code, [], [start.registers.item(), _row_start(destination), *_pairs(value)])
 
     _inline(emit, [a for destination, value in tiles for a in (destination.traced, value)], None)
 
@@ -216,21 +215,26 @@ def _thread() -> Any:
     return arith.andi(thread, mgpu.c(127, _i32()))
 
 
-def _row_start() -> Any:
+def _row_start(tile: Address) -> Any:
     """The offset of the 16 bytes of a tile's first slice that this thread names."""
     thread = _scalar(mgpu.thread_idx()) & 127
-    row = thread // 32 * 16 + (thread & 15)
-    return (row * 128 + ((thread & 31) // 16 ^ (thread & 7)) * 16).registers.item()
+    warp, upper = thread // 32, (thread & 31) // 16
+    if tile.transposed:
+        row, piece = upper * 8 + (thread & 7), warp * 2 + (thread & 15) // 8
+    else:
+        row, piece = warp * 16 + (thread & 15), upper
+    return (row * 128 + (piece ^ (thread & 7)) * 16).registers.item()
 
 
 def _each_slice(outputs: int, tile: Address, instruction: str, *, first: int) -> str:
     """The instruction's first two inputs are the tile's address and `_row_start`; its registers start at `first`."""
-    lines = [
-        f"xor.b32 at, ${outputs + 1}, {32 * n}; add.u32 at, at, ${outputs}; "
-        + instruction.format(place=f"[at + {tile.constant}]", registers=_registers(first + 4 * n, 4))
-        for n in range(_SLICES)
-    ]
-    return "\n".join([".reg .b32 at;", *lines])
+    kind, lines = f".sync.aligned.m8n8.x4{'.trans' * tile.transposed}.shared.b16", [".reg .b32 at;"]
+    for n in range(_SLICES):
+        across, down = (0, 16 * 128 * n) if tile.transposed else (32 * n, 0)
+        place, registers = f"[at + {tile.constant + down}]", _registers(first + 4 * n, 4)
+        lines.append(f"xor.b32 at, ${outputs + 1}, {across}; add.u32 at, at, ${outputs};")
+        lines.append(instruction.format(kind=kind, place=place, registers=registers))
+    return "\n".join(lines)
 
 
 def _assembly(code: str, outputs: Sequence[Any], inputs: Sequence[Any], tied: Sequence[Any] = ()) -> list[Any]:

@@ -1,6 +1,7 @@
 """Tiles in registers, held as tensor cores hold them, and vectors with one entry per row or per column of a tile."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,8 +19,23 @@ def row_zeros() -> Array:
     return plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
 
-def load_tile(ref: Ref) -> Array:
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+def column_zeros() -> Array:
+    return plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), plgpu.Layout.WGMMA.reduce(0))
+
+
+def load_tile(ref: Ref, *, transposed: bool = False) -> Array:
+    if transposed and not interpreted():
+        tile = plgpu.load(ref.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
+        return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+    tile = plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+    return tile.T if transposed else tile
+
+
+def store_tile(ref: Ref, tile: Array, *, transposed: bool = False) -> None:
+    if transposed and not interpreted():
+        ref.transpose((1, 0))[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+    else:
+        ref[...] = tile.T if transposed else tile
 
 
 def load_per_row(ref: Ref) -> Array:
@@ -44,6 +60,17 @@ def per_row(vector: Array) -> Array:
 
 def per_column(vector: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (TILE, TILE), (1,)), plgpu.Layout.WGMMA)
+
+
+class Axis(NamedTuple):
+    """How to make and use vectors along one axis of a tile."""
+
+    load: Callable[[Ref], Array]
+    spread: Callable[[Array], Array]
+    zeros: Callable[[], Array]
+
+
+ROWS, COLUMNS = Axis(load_per_row, per_row, row_zeros), Axis(load_per_column, per_column, column_zeros)
 
 
 def rows() -> Array:

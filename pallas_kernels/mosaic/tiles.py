@@ -90,10 +90,19 @@ class Tiles:
 
 
 class Transposed(NamedTuple):
+    """A 16-bit tile, seen transposed."""
+
     tile: Tiles
 
+    @property
+    def address(self) -> ptx.Address:
+        return self.tile.address._replace(transposed=True)
 
-def publish(*values: tuple[Tiles, Array]) -> None:
+    def load(self) -> Array:
+        return self.tile.load().T if interpreted() else ptx.load(self.address, self.tile.array.dtype)
+
+
+def publish(*values: tuple[Tiles | Transposed, Array]) -> None:
     """Stores the values for tensor cores and copies to read."""
     _store(values)
     plgpu.commit_smem()
@@ -110,12 +119,17 @@ def in_two_parts(tiles: Tiles | Sequence[Tiles], value: Array) -> list[tuple[Til
     return [(tiles[0], high), (tiles[1], narrow(value - widen(high)))]
 
 
-def _store(values: Sequence[tuple[Tiles, Array]]) -> None:
-    if all(tile.addressed for tile, _ in values):
-        ptx.store([(tile.address, narrow(value, tile.array.dtype)) for tile, value in values])
+def _store(values: Sequence[tuple[Tiles | Transposed, Array]]) -> None:
+    if all(_plain(place).addressed for place, _ in values):
+        ptx.store([(place.address, narrow(value, _plain(place).array.dtype)) for place, value in values])
     else:
-        for tile, value in values:
-            tile.grouped[...] = value.astype(tile.array.dtype).view(tile.grouped.dtype)
+        for place, value in values:
+            tile = _plain(place)
+            tile.grouped[...] = (value if place is tile else value.T).astype(tile.array.dtype).view(tile.grouped.dtype)
+
+
+def _plain(a: Tiles | Transposed) -> Tiles:
+    return a.tile if isinstance(a, Transposed) else a
 
 
 Product = tuple[Array | Tiles | Transposed, Tiles | Transposed]
@@ -133,8 +147,7 @@ class Sum:
             total = sum((_values(a) @ _values(b) for a, b in terms), jnp.float32(0))
             self._total = total if onto is None else onto + total
         else:
-            right = terms[0][1]
-            dtype = (right.tile if isinstance(right, Transposed) else right).array.dtype
+            dtype = _plain(terms[0][1]).array.dtype
             operands = [(_operand(a, left=True), _operand(b, left=False)) for a, b in terms]
             self._total = ptx.start_products(operands, dtype, onto)
             _in_flight.set((*_in_flight.get(), self))

@@ -9,15 +9,15 @@ from lax_linear.pallas_kernels.chunks import CHUNK
 from lax_linear.pallas_kernels.mosaic.backend import Ref
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.registers import (
+    ROWS,
+    Axis,
     above,
     below,
     keep,
     load_per_column,
-    load_per_row,
     lower,
     per_column,
     per_row,
-    row_zeros,
     upper,
     where,
 )
@@ -30,19 +30,19 @@ MIN_BETA = 2.0**-60
 
 
 class Factors:
-    """Vectors have one entry per row of a tile. `norms` holds the reciprocal lengths of q and k, or is None."""
+    """Vectors lie along `axis`; squares need `ROWS`. `norms` holds the reciprocal lengths of q and k, or is None."""
 
-    def __init__(self, plan: Plan, scalars: Ref, norms: Ref) -> None:
-        self.plan, self.scalars, self.norms = plan, scalars, norms
+    def __init__(self, plan: Plan, scalars: Ref, norms: Ref, axis: Axis = ROWS) -> None:
+        self.plan, self.scalars, self.norms, self.axis = plan, scalars, norms, axis
 
     def beta(self) -> Array:
-        return load_per_row(self.scalars.at[BETA])
+        return self.axis.load(self.scalars.at[BETA])
 
     def nonzero_beta(self) -> Array:
         return jnp.maximum(self.beta(), MIN_BETA)
 
     def norm(self, which: Array | int) -> Array:
-        return row_zeros() + 1.0 if self.norms is None else load_per_row(self.norms.at[which])
+        return self.axis.zeros() + 1.0 if self.norms is None else self.axis.load(self.norms.at[which])
 
     def q_scale(self) -> Array:
         return self.norm(Q) * self.plan.options.scale
@@ -75,7 +75,7 @@ class Factors:
         return self.writing(self.norm(K) * jnp.exp2(self._last(GATE) - self._gate()))
 
     def carry(self) -> Array:
-        return self.carrying(jnp.exp2(row_zeros() + self._last(GATE)))
+        return self.carrying(jnp.exp2(self.axis.zeros() + self._last(GATE)))
 
     def normalised(self, products: Array, reader: Array | int, *, transposed: bool = False, sign: Any = 1.0) -> Array:
         """Products of q or k (`reader`, along rows unless transposed) with k, scaled as their factors would be."""
@@ -92,10 +92,10 @@ class Factors:
         return self.within_documents(where(visible, products * jnp.exp2(column - row if transposed else row - column)))
 
     def _gate(self) -> Array:
-        return load_per_row(self.scalars.at[GATE])
+        return self.axis.load(self.scalars.at[GATE])
 
     def _documents(self) -> Array:
-        return load_per_row(self.scalars.at[DOCUMENT])
+        return self.axis.load(self.scalars.at[DOCUMENT])
 
     def _last(self, row: int) -> Array:
         return self.scalars[row, CHUNK - 1]

@@ -11,6 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.linear.advancing import start_reading, start_solving, start_writing
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
@@ -19,13 +20,14 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     Held,
     Keys,
     Span,
+    State,
     Step,
     count_slots,
     value_blocks,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles, publish, results
+from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles, results
 
 
 class Maps(NamedTuple):
@@ -45,13 +47,10 @@ def piece_maps(plan: Plan, keys: Keys, v: Array) -> Maps:
     widest = dataclasses.replace(plan, value_tiles=max(plan.value_tiles, plan.delta * plan.key_tiles))
     keys, blocks = keys.without_queries(), value_blocks(widest)
     workers = widest.value_tiles // blocks
-    slots = count_slots(keys.count_tiles(plan) + workers, beside=plan.delta * workers * 2 * plan.key_tiles)
+    slots = count_slots(keys.count_tiles(plan) + workers, beside=0)
     feed = Feed("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + workers, prepared=True)
     shared = keys.buffers(plan, slots, slots) | pipeline_barriers([feed], workers)
-    shared |= {
-        "v": TileArray((slots, workers)),
-        "states": TileArray((workers, 2, plan.key_tiles)) if plan.delta else None,
-    }
+    shared["v"] = TileArray((slots, workers))
     return launch(
         functools.partial(_kernel, plan, feed, workers),
         (keys, v),
@@ -68,7 +67,7 @@ def _kernel(
 ) -> None:
     (keys, v), (index, head, column) = inputs, place
     run, me = Run(plan, keys.layout, index), warpgroup()
-    held = Held(index, head, Span(0, plan.key_tiles), column * workers + me)
+    held = Held(index, head, Span(0, plan.key_tiles), column * workers + me, transposed=True)
 
     def copies(i: Array) -> list[Copy]:
         slot, window, copies = feed.slot(i), run.window(i), []
@@ -79,10 +78,14 @@ def _kernel(
 
     def advance(i: Array, maps: Maps) -> Maps:
         feed.wait(shared, i)
-        step, values = Step(plan, shared, feed.slot(i), feed.slot(i)), shared.v[feed.slot(i), me]
-        maps = _with_delta(step, values, shared.states[me], maps) if plan.delta else _without_delta(step, values, maps)
+        step = Step(plan, shared, feed.slot(i), feed.slot(i), COLUMNS)
+        offset = _through(step, maps.offset, shared.v[feed.slot(i), me])
+        if plan.delta:
+            transition = _through(step, maps.transition, None)
+        else:
+            transition = [x * step.carry(n) for n, x in enumerate(maps.transition)]
         feed.release(shared, i)
-        return maps
+        return Maps(offset, transition)
 
     def work() -> None:
         maps = repeat(0, run.count, advance, Maps(held.read(None), held.identity() if plan.delta else held.ones()))
@@ -96,26 +99,11 @@ def _kernel(
     run_pipeline(shared, run.count, workers, {feed: copies}, lambda i: run.window(i).skipped(keys.layout), chores, work)
 
 
-def _without_delta(step: Step, values: Tiles, maps: Maps) -> Maps:
-    if not step.plan.per_channel:
-        publish((values, step.decayed(values.wide(), "k_write")))
-    offset = step.start_writing(step.carried(maps.offset), values)
-    return Maps(results(offset), [x * step.carry(n) for n, x in enumerate(maps.transition)])
-
-
-def _with_delta(step: Step, values: Tiles, buffers: Tiles, maps: Maps) -> Maps:
-    """The two states take turns, so that one's products run beside the other's arithmetic."""
-    predicted, updates, sums = [], [], []
-    for n, state in enumerate(maps):
-        rounded = [buffers[n, i] for i in range(len(state))]
-        publish(*((tile, narrow(part)) for tile, part in zip(rounded, state, strict=True)))
-        predicted.append(Sum(*zip(step.k_read, rounded, strict=True)))
-    for n, total in enumerate(predicted):
-        error = -step.decayed(total.result(), "k_read")
-        publish((buffers[n, 0], (error if n else error + values.wide()) * per_row(step.factors.nonzero_beta())))
-        updates.append(Sum(*((part, buffers[n, 0]) for part in step.inverse)))
-    for n, (state, total) in enumerate(zip(maps, updates, strict=True)):
-        carried = step.carried(state)
-        publish((buffers[n, 0], step.decayed(total.result(), "k_write")))
-        sums.append(step.start_writing(carried, buffers[n, 0]))
-    return Maps(*map(results, sums))
+def _through(step: Step, state: State, values: Tiles | None) -> State:
+    if step.plan.delta:
+        predicted = start_reading([narrow(part) for part in state], step.k_read)
+        carried, u = step.carried(state), start_solving(step, predicted.result(), values).result()
+    else:
+        assert values is not None
+        carried, u = step.carried(state), values.T.load()
+    return results(start_writing(step, carried, u))

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.backend import launch, plgpu, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.linear.advancing import start_reading, start_solving, start_writing
 from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, Window, token_output
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
@@ -30,7 +31,7 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     value_blocks,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, Helpers, Skipped, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import narrow, per_row
+from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, in_two_parts, publish, results, wait_for_stores
 
 
@@ -71,13 +72,13 @@ def scan(plan: Plan, keys: Keys, v: Array, initial: Array | None, *, keep: bool)
     missing = Scores(*(shape if a is None else None for shape, a in zip(score_shapes(plan), keys.scores, strict=True)))
     helpers = _helpers(workers, missing)
     complete = keys._replace(scores=keys.scores.completed(missing))
-    slots = count_slots(complete.count_tiles(plan) + workers, beside=workers * (plan.key_tiles + 1))
+    slots = count_slots(complete.count_tiles(plan) + workers, beside=workers * (keep * plan.key_tiles + 1))
     feed = Feed("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + workers, prepared=True)
     shared = complete.buffers(plan, slots, slots) | pipeline_barriers([feed], workers + helpers)
     shared |= {
         "v": TileArray((slots, workers)),
-        "state": TileArray((workers, plan.key_tiles)),
-        "work": TileArray((workers,)),
+        "state": TileArray((workers, plan.key_tiles)) if keep else None,
+        "o": TileArray((workers,)),
         "scores_made": plgpu.Barrier(num_barriers=slots) if helpers else None,
     }
     return launch(
@@ -107,7 +108,7 @@ def _kernel(plan: Plan, block: _Block, inputs: tuple, out: Scanned, shared: Simp
         return state
 
     def work() -> None:
-        held = Held(index, head, Span(0, plan.key_tiles), tile)
+        held = Held(index, head, Span(0, plan.key_tiles), tile, transposed=True)
         held.write(out.final, repeat(0, run.count, advance, held.read(initial)))
 
     def assist(i: Array, helper: Array) -> None:
@@ -129,63 +130,59 @@ def _kernel(plan: Plan, block: _Block, inputs: tuple, out: Scanned, shared: Simp
 
 
 def _make_scores(step: Step, missing: Scores) -> None:
-    """In the buffers that copies would have filled. Without the delta rule, k is then decayed to the chunk's end."""
+    """In the buffers that copies would have filled."""
     factors, keys = step.factors, step.k_write
     qk, kk = start_pairs(step.q, keys), missing.inverse and start_pairs(keys, keys)
     if missing.norms:
         for which, tiles in ((Q, step.q), (K, keys)):
             factors.norms[which] = reciprocal_lengths(tiles)
-    stores = [(step.qk, scalar_scores(qk, factors, Q))]
-    if not step.plan.delta:
-        stores += [(k, narrow(step.decayed(k.wide(), "k_write"))) for k in keys]
+    step.qk.store(scalar_scores(qk, factors, Q))
     if kk:
-        step.qk.store(stores[0][1])
         fine = [part.viewed_as(jnp.float16) for part in step.inverse]
-        stores = in_two_parts(step.inverse, inverse(scalar_scores(kk, factors, K), factors, fine))
-    publish(*stores)
+        publish(*in_two_parts(step.inverse, inverse(scalar_scores(kk, factors, K), factors, fine)))
+    else:
+        plgpu.commit_smem()
 
 
 class _Advance:
-    """One warpgroup's work on one chunk. Each product starts as soon as it can, to run beside the other arithmetic.
-
-    A buffer is reused only when its copy to global memory has had time to finish.
-    """
+    """One warpgroup's work on one chunk. A buffer is reused only when its copy has had time to finish."""
 
     def __init__(
         self, plan: Plan, out: Scanned, shared: SimpleNamespace, slot: Array, window: Window, head: Array, tile: Array
     ) -> None:
         self.plan, self.out, self.shared, self.slot, self.window = plan, out, shared, slot, window
-        self.here, self.tile, self.keep = (window.chunk, head), tile, out.states is not None
-        self.step, me = Step(plan, shared, slot, slot), warpgroup()
-        self.state, self.values, self.work = shared.state[me], shared.v[slot, me], shared.work[me]
-        self.rounded = [self.state[n] for n in range(plan.key_tiles)]
-        # `values` ends as u in the form that the state takes. GDN's is decayed, so its outputs need another.
-        self.u = self.work if plan.delta and not plan.per_channel else self.values
+        self.here, self.tile, self.me = (window.chunk, head), tile, warpgroup()
+        self.step, self.values = Step(plan, shared, slot, slot, COLUMNS), shared.v[slot, self.me]
 
     def run(self, state: State) -> State:
-        plan, step = self.plan, self.step
-        self._publish_state(state)
-        predicted = Sum(*zip(step.k_read, self.rounded, strict=True)) if plan.delta else None
-        read = Sum(*zip(step.q, self.rounded, strict=True))
+        plan, step, rounded = self.plan, self.step, [narrow(part) for part in state]
+        predicted = start_reading(rounded, step.k_read) if plan.delta else None
+        read = start_reading(rounded, step.q)
+        if self.out.states is not None:
+            self._save_state(rounded)
         state = step.carried(state)
         self._take_scores()
-        if predicted is None:
-            next_state = step.start_writing(state, self.values)
-        else:
-            updates = self._solve(step.decayed(predicted.result(), "k_read"))
-        from_state = step.decayed(read.result(), "q_read")
-        if plan.delta:
-            self._publish_updates(updates.result())
-        o = Sum((step.qk, self.u), onto=from_state)
-        if plan.delta:
-            next_state = step.start_writing(state, self.values)
+        # Both products end first, which frees the registers of the rounded state.
+        errors, from_state = None if predicted is None else predicted.result(), read.result()
+        updates = None if errors is None else start_solving(step, errors, self.values)
+        from_state = step.decayed(from_state, "q_read")
+        u = self.values.T.load() if updates is None else updates.result()
+        rounded_u = narrow(u)
+        o = Sum((rounded_u, step.qk.T), onto=from_state)
+        next_state = start_writing(step, state, u)
+        if self.out.updates is not None:
+            publish((self.values.T, rounded_u))
+            plgpu.copy_smem_to_gmem(self.values.plain, self.out.updates.at[*self.here, self.tile])
         self._write_output(o.result())
-        return results(next_state)
+        state = results(next_state)
+        if self.out.states is not None:
+            wait_for_stores(but=1)
+        return state
 
-    def _publish_state(self, state: State) -> None:
-        publish(*((tile, narrow(part)) for tile, part in zip(self.rounded, state, strict=True)))
-        if self.keep:
-            plgpu.copy_smem_to_gmem(self.state.plain, self.out.states.at[*self.here, self.tile])
+    def _save_state(self, rounded: State) -> None:
+        buffer = self.shared.state[self.me]
+        publish(*((buffer[n].T, part) for n, part in enumerate(rounded)))
+        plgpu.copy_smem_to_gmem(buffer.plain, self.out.states.at[*self.here, self.tile])
 
     def _take_scores(self) -> None:
         shared, kept = self.shared, self.out.scores
@@ -200,22 +197,8 @@ class _Advance:
                 if kept.inverse is not None:
                     plgpu.copy_smem_to_gmem(shared.inverse[self.slot].plain, kept.inverse.at[self.here])
 
-    def _solve(self, predicted: Array) -> Sum:
-        """The delta rule's u = inverse·beta·(v − k·S)."""
-        publish((self.values, (self.values.wide() - predicted) * per_row(self.step.factors.nonzero_beta())))
-        return Sum(*((part, self.values) for part in self.step.inverse))
-
-    def _publish_updates(self, u: Array) -> None:
-        stores = [(self.values, self.step.decayed(u, "k_write"))]
-        if self.u is self.work:
-            wait_for_stores(but=int(self.keep))
-            stores.append((self.u, u))
-        publish(*stores)
-        if self.keep:
-            plgpu.copy_smem_to_gmem(self.u.plain, self.out.updates.at[*self.here, self.tile])
-
     def _write_output(self, o: Array) -> None:
-        if self.keep or self.u is not self.work:
-            wait_for_stores()
-        publish((self.work, o))
-        self.window.write(self.work, self.out.o, self.here[1] * self.plan.value_tiles + self.tile)
+        buffer = self.shared.o[self.me]
+        wait_for_stores(but=(self.out.states is not None) + (self.out.updates is not None))
+        publish((buffer.T, o))
+        self.window.write(buffer, self.out.o, self.here[1] * self.plan.value_tiles + self.tile)

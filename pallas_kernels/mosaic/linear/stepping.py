@@ -1,7 +1,7 @@
 """What the forward and the backward scan share: a chunk's keys and factors in shared memory, and the state.
 
 A block scans two tiles of a head's value channels, or one where there are too few heads to fill the GPU. Each of its
-warpgroups holds 64 value channels of the state in registers, as [K,64].
+warpgroups holds 64 value channels of the state in registers.
 """
 
 import math
@@ -20,8 +20,8 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
 from lax_linear.pallas_kernels.mosaic.linear.scores import Scores
 from lax_linear.pallas_kernels.mosaic.pipeline import Chores, Copy, Feed
-from lax_linear.pallas_kernels.mosaic.registers import load_per_row, load_tile, per_row, row_zeros, where, zeros
-from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, Tiles
+from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, ROWS, Axis, load_tile, store_tile, where, zeros
+from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles
 from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
@@ -141,33 +141,35 @@ def value_blocks(plan: Plan) -> int:
 
 
 class Step:
-    """One chunk's keys. A scalar gate's factors commute with the products, so its q and k stay as they came."""
+    """One chunk's keys. A scalar gate's factors commute with the products, so its q and k stay as they came.
 
-    def __init__(self, plan: Plan, shared: SimpleNamespace, tile_slot: Array | int, vector_slot: Array) -> None:
+    `axis` is that of the tokens in a tile of values, and of the key channels in a tile of the state.
+    """
+
+    def __init__(
+        self, plan: Plan, shared: SimpleNamespace, tile_slot: Array | int, vector_slot: Array, axis: Axis = ROWS
+    ) -> None:
         def tiles(buffer: Tiles | None, count: int) -> list[Tiles]:
             return [] if buffer is None else [buffer[tile_slot, i] for i in range(count)]
 
-        self.plan = plan
+        self.plan, self.axis = plan, axis
         self.q, self.k_write = tiles(shared.q, plan.key_tiles), tiles(shared.k, plan.key_tiles)
         self.k_read = tiles(shared.k_read, plan.key_tiles) or self.k_write
         self.inverse = tiles(shared.inverse, 2)
         self.qk: Any = None if shared.qk is None else shared.qk[tile_slot]
         self._carry = None if shared.carry is None else shared.carry.at[vector_slot]
         norms = None if shared.norms is None else shared.norms.at[vector_slot]
-        self.factors = Factors(plan, shared.scalars.at[vector_slot], norms)
+        self.factors = Factors(plan, shared.scalars.at[vector_slot], norms, axis)
 
     def decayed(self, tokens: Array, role: str) -> Array:
         """`tokens` times the scalar gate's factor of that name; a per-channel gate's is in the keys."""
-        return tokens if self.plan.per_channel else tokens * per_row(getattr(self.factors, role)())
+        return tokens if self.plan.per_channel else tokens * self.axis.spread(getattr(self.factors, role)())
 
     def carry(self, tile: Array | int) -> Array:
-        return self.factors.carry() if self._carry is None else load_per_row(self._carry.at[tile])
+        return self.factors.carry() if self._carry is None else self.axis.load(self._carry.at[tile])
 
     def carried(self, state: State, first: Array | int = 0) -> State:
-        return [part * per_row(self.carry(first + i)) for i, part in enumerate(state)]
-
-    def start_writing(self, state: State, u: Tiles) -> list[Sum]:
-        return [Sum((k.T, u), onto=part) for k, part in zip(self.k_write, state, strict=True)]
+        return [part * self.axis.spread(self.carry(first + i)) for i, part in enumerate(state)]
 
 
 class Held(NamedTuple):
@@ -177,9 +179,13 @@ class Held(NamedTuple):
     head: Array
     keys: Span
     value_tile: Array
+    transposed: bool = False
 
     def read(self, ref: Ref | None) -> State:
-        return [zeros() if ref is None else load_tile(ref.at[self._index(i)]) for i in range(self.keys.tiles)]
+        return [
+            zeros() if ref is None else load_tile(ref.at[self._index(i)], transposed=self.transposed)
+            for i in range(self.keys.tiles)
+        ]
 
     def identity(self) -> State:
         ones = where(lambda row, column: row - column == 0, 1.0)
@@ -187,11 +193,11 @@ class Held(NamedTuple):
 
     def write(self, ref: Ref, state: State) -> None:
         for i, part in enumerate(state):
-            ref[self._index(i)] = part.astype(jnp.float32)
+            store_tile(ref.at[self._index(i)], part, transposed=self.transposed)
 
     def ones(self) -> list[Array]:
         """The identity's diagonal."""
-        return [row_zeros() + 1.0] * self.keys.tiles
+        return [(COLUMNS if self.transposed else ROWS).zeros() + 1.0] * self.keys.tiles
 
     def write_diagonal(self, ref: Ref, diagonal: list[Array]) -> None:
         @pl.when(self.value_tile == 0)

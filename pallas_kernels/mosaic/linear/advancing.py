@@ -1,0 +1,31 @@
+"""The recurrence over one chunk, on a transposed state: [value channel, key channel].
+
+In that form the state and all that follows from it are left operands, which tensor cores take from registers. Nothing
+passes through shared memory between one product and the next.
+"""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from lax_linear.pallas_kernels.mosaic.linear.stepping import State, Step
+from lax_linear.pallas_kernels.mosaic.registers import narrow, per_column, widen
+from lax_linear.pallas_kernels.mosaic.tiles import Sum, Tiles
+
+
+def start_reading(rounded: State, readers: Sequence[Tiles]) -> Sum:
+    """What each token's q or k finds in the state."""
+    return Sum(*((part, reader.T) for part, reader in zip(rounded, readers, strict=True)))
+
+
+def start_solving(step: Step, predicted: Array, values: Tiles | None) -> Sum:
+    """The delta rule's u = inverse·beta·(v − k·S)."""
+    predicted = step.decayed(predicted, "k_read")
+    error = -predicted if values is None else widen(values.T.load()) - predicted
+    error = narrow(error * per_column(step.factors.nonzero_beta()))
+    return Sum(*((error, part.T) for part in step.inverse))
+
+
+def start_writing(step: Step, carried: State, u: Array) -> list[Sum]:
+    written = narrow(u if step.plan.per_channel else step.decayed(widen(u), "k_write"))
+    return [Sum((written, k), onto=part) for k, part in zip(step.k_write, carried, strict=True)]
