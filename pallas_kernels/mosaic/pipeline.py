@@ -20,6 +20,7 @@ from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 
 # Per thread, and summed over a block's warpgroups.
 _PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 104, 512
+_PREFETCHED = 1
 
 
 class Copy(NamedTuple):
@@ -165,7 +166,7 @@ def run_pipeline(
         @pl.when(step + 1 < steps)
         def _prefetch_single_slots() -> None:
             for feed, copies in feeds.items():
-                for copy in copies(step + 1) if feed.slots == 1 else ():
+                for copy in copies(step + 1) if feed.slots <= _PREFETCHED else ():
                     prefetch(copy.source)
 
         return upcoming

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels import compat
 from lax_linear.pallas_kernels.mosaic import ptx
+from lax_linear.pallas_kernels.mosaic.assembly import Pattern
 from lax_linear.pallas_kernels.mosaic.backend import TILE, Ref, interpreted, loop_zero, plgpu
 
 
@@ -102,7 +103,7 @@ def keep(condition: Array, value: Array) -> Array:
     return lax.select(condition, value, jnp.zeros_like(value))
 
 
-def where(pattern: ptx.Pattern, chosen: Array | float, other: Array | float = 0.0) -> Array:
+def where(pattern: Pattern, chosen: Array | float, other: Array | float = 0.0) -> Array:
     """In float32, for a pattern that is known when tracing."""
     chosen, other = _as_tile(chosen), _as_tile(other)
     return jnp.where(pattern(rows(), columns()), chosen, other) if interpreted() else ptx.select(pattern, chosen, other)

@@ -1,6 +1,7 @@
 """Random linear-attention problems, and the float64 recurrence that judges every implementation."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 
@@ -51,6 +52,15 @@ def make_inputs(gate, delta, *, shape=(1, 200, 1, 2, 32, 16), dtype="float32", s
 
 def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def poisoned(x, mask):
+    def poison(a):
+        if isinstance(a, ll.RawDecay):
+            return dataclasses.replace(a, x=poison(a.x))
+        return np.where(mask.reshape(mask.shape + (1,) * (a.ndim - 2)), a, np.nan).astype(a.dtype)
+
+    return {name: a if name == "initial_state" else poison(a) for name, a in x.items()}
 
 
 def cotangents(x, seed=1):

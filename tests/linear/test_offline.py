@@ -1,11 +1,15 @@
 """The kernels compile, and fit in shared memory, on GPUs that CI does not have."""
 
+import json
 import re
+from pathlib import Path
 
 import jax
 import pytest
 
 import lax_linear as ll
+from benchmarks import linear_cases
+from benchmarks.linear_attention import forward_function
 from benchmarks.offline import GPUS, compile_for
 from tests.linear.problems import OPS, make_inputs, skip_without_mosaic
 
@@ -46,14 +50,33 @@ def test_triton_kernels_compile(gpu, op, dtype, key_dim, value_dim, packing):
 
 
 @pytest.mark.parametrize(
-    ("gate", "delta", "packing"),
-    [("scalar", True, {"segment_ids": [[0] * 200]}), ("raw_channel", True, {"cu_seqlens": [0, 200]})],
+    ("gate", "sizes", "packing", "launches"),
+    [
+        ("scalar", (128, 128), {"segment_ids": [[0] * 200]}, 2),
+        ("raw_channel", (128, 128), {"cu_seqlens": [0, 200]}, 4),
+        ("raw_scalar", (512, 256), {"cu_seqlens": [0, 200]}, 4),
+    ],
 )
-def test_mosaic_kernels_compile(gate, delta, packing):
+def test_mosaic_kernels_compile(gate, sizes, packing, launches):
     skip_without_mosaic()
-    x = make_inputs(gate, delta, shape=(1, 200, 1, 2, 128, 128), dtype="bfloat16")
+    x = make_inputs(gate, True, shape=(1, 200, 1, 2, *sizes), dtype="bfloat16")
     program = compile_for("h100", *differentiated("mosaic", x, packing))
-    assert program.as_text().count('custom_call_target="mosaic_gpu') == (4 if "channel" in gate else 3)
+    assert program.as_text().count('custom_call_target="mosaic_gpu') == launches
+
+
+@pytest.mark.parametrize("shape", ["qwen", "wide"])
+def test_gdn_needs_no_more_temporary_memory_than_its_peer(shape):
+    skip_without_mosaic()
+    case = linear_cases.Case("mosaic", "gdn", shape)
+    records = json.loads((Path(linear_cases.__file__).parent / "results/linear_attention.json").read_text())["results"]
+    (peer,) = (r for r in records if (r["implementation"], r["op"], r["shape"]) == ("jla", "gdn", shape))
+
+    def forward_and_backward(x, packing, do):
+        o, vjp = jax.vjp(lambda x: forward_function(case)(x, packing), x)
+        return o, vjp(do)
+
+    program = compile_for("h100", forward_and_backward, *jax.eval_shape(lambda: linear_cases.make_inputs(case)))
+    assert program.memory_analysis().temp_size_in_bytes <= peer["temp_mb"] * 1e6
 
 
 @pytest.mark.parametrize(("implementation", "launches"), [("triton", 4), ("mosaic", 2)])

@@ -1,7 +1,5 @@
 """Masks, packed documents and carried state."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -9,7 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lax_linear as ll
-from tests.linear.problems import IMPLEMENTATIONS, OPS, cases, check, cotangents, make_inputs, run, shape_for, truth
+from tests.linear.problems import (
+    IMPLEMENTATIONS,
+    OPS,
+    cases,
+    check,
+    cotangents,
+    make_inputs,
+    poisoned,
+    run,
+    shape_for,
+    truth,
+)
 from tests.support import BOUNDS, assert_close, assert_same_bits
 
 LENGTH = 200
@@ -19,15 +28,6 @@ EDGE_LENGTHS = [0, 1, 63, 64, 65, 0]
 def ids_of(lengths):
     ids = np.repeat(np.arange(len(lengths)), lengths)
     return np.pad(ids, (0, LENGTH - ids.size), constant_values=-7)[None]
-
-
-def poisoned(x, mask):
-    def poison(a):
-        if isinstance(a, ll.RawDecay):
-            return dataclasses.replace(a, x=poison(a.x))
-        return np.where(mask.reshape(mask.shape + (1,) * (a.ndim - 2)), a, np.nan).astype(a.dtype)
-
-    return {name: a if name == "initial_state" else poison(a) for name, a in x.items()}
 
 
 @cases([("gdn", "bfloat16"), ("kda", "float32")], interpreted=["gdn"])

@@ -1,5 +1,7 @@
 """The rest of the gate table, and sizes that are awkward or very large."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +92,7 @@ def test_a_long_row_is_scanned_in_pieces_that_join_exactly(implementation, op):
     x |= {name: x[name] / 200 for name in ("g", "beta") if name in x}
     check(implementation, x, segment_ids=(np.arange(4200) > 3000)[None].astype(int))
     program = str(jax.make_jaxpr(lambda x: ll.linear_attention(**x, implementation=implementation))(x))
-    assert program.count("name=linear_attention_scan") > 1
+    assert len(re.findall("name=linear_attention_(?:scan|piece_maps)", program)) > 1
 
 
 @pytest.mark.gpu
@@ -108,14 +110,14 @@ def test_pieces_that_fill_the_gpu_join_exactly(op, monkeypatch):
 @pytest.mark.parametrize(
     ("gate", "delta", "least_chunks", "launches", "packing"),
     [
-        pytest.param("raw_scalar", True, 5, 4, {}, id="gdn in halves", marks=[] if ON_GPU else slow),
+        pytest.param("raw_scalar", True, 5, 3, {}, id="gdn in halves", marks=[] if ON_GPU else slow),
         *(
             pytest.param(*case, marks=[] if ON_GPU else pytest.mark.exhaustive)
             for case in (
                 ("scalar", False, 5, 3, {"segment_ids": (np.arange(260) > 200)[None].astype(int)}),
                 ("channel", False, 5, 5, {}),
                 ("raw_channel", True, 2, 5, {"cu_seqlens": np.array([0, 30, 260])}),
-                ("raw_scalar", True, 1, 8, {"cu_seqlens": np.array([0, 250])}),
+                ("raw_scalar", True, 1, 7, {"cu_seqlens": np.array([0, 250])}),
                 ("channel", False, 1, 8, {"cu_seqlens": np.array([0, 130])}),
             )
         ),

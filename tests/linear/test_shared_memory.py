@@ -18,6 +18,7 @@ ALIGNMENT, BARRIERS = 1024, 256
 
 # Rows, length and heads: whole scans; split ones; pieces that fill the GPU; pieces that do not.
 SIZES = [(8, 4096, 16), (2, 8192, 32), (1, 32768, 16), (1, 4096, 1)]
+WIDTHS = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 128), (512, 128)]  # a block holds no more values
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -39,7 +40,7 @@ def test_every_launch_fits(op, monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(plgpu, "kernel", kernel)
     gate, delta = OPS[op]
-    for (rows, length, heads), *widths in itertools.product(SIZES, (64, 128), (64, 128)):
+    for (rows, length, heads), widths in itertools.product(SIZES, WIDTHS):
         q, v = (jax.ShapeDtypeStruct((rows, length, heads, width), jnp.bfloat16) for width in widths)
         scalar = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
         raw = jax.ShapeDtypeStruct(q.shape, jnp.float32) if gate == "channel" else scalar

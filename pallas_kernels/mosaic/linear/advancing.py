@@ -20,12 +20,16 @@ def start_reading(rounded: State, readers: Sequence[Tiles]) -> Sum:
 
 def start_solving(step: Step, predicted: Array, values: Tiles | None) -> Sum:
     """The delta rule's u = inverse·beta·(v − k·S)."""
-    predicted = step.decayed(predicted, "k_read")
     error = -predicted if values is None else widen(values.T.load()) - predicted
     error = narrow(error * per_column(step.factors.nonzero_beta()))
     return Sum(*((error, part.T) for part in step.inverse))
 
 
-def start_writing(step: Step, carried: State, u: Array) -> list[Sum]:
-    written = narrow(u if step.plan.per_channel else step.decayed(widen(u), "k_write"))
+def finish(step: Step, total: Sum, role: str) -> Array:
+    """The sum, decayed."""
+    return step.decay(role)(total.result())
+
+
+def start_writing(step: Step, carried: State, written: Array) -> list[Sum]:
+    written = narrow(written)
     return [Sum((written, k), onto=part) for k, part in zip(step.k_write, carried, strict=True)]

@@ -48,8 +48,8 @@ class ChannelGate(NamedTuple):
         """How many tiles of shared memory one tile of channels takes."""
         return TILE // tile_width(self.values.dtype)
 
-    def buffer(self, *shape: int) -> TileArray:
-        return TileArray((*shape, self.parts), self.values.dtype)
+    def buffer(self) -> TileArray:
+        return TileArray((self.parts,), self.values.dtype)
 
     def copies(self, window: Window, tile: Array, buffer: Tiles) -> list[Copy]:
         width = TILE // self.parts

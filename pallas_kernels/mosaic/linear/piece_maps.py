@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.backend import TILE, launch, repeat, warpgroup
-from lax_linear.pallas_kernels.mosaic.linear.advancing import start_reading, start_solving, start_writing
+from lax_linear.pallas_kernels.mosaic.linear.advancing import finish, start_reading, start_solving, start_writing
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.stepping import (
@@ -26,7 +26,7 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     value_blocks,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow
+from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow, widen
 from lax_linear.pallas_kernels.mosaic.tiles import TileArray, Tiles, results
 
 
@@ -102,8 +102,8 @@ def _kernel(
 def _through(step: Step, state: State, values: Tiles | None) -> State:
     if step.plan.delta:
         predicted = start_reading([narrow(part) for part in state], step.k_read)
-        carried, u = step.carried(state), start_solving(step, predicted.result(), values).result()
+        written = finish(step, start_solving(step, finish(step, predicted, "k_read"), values), "k_write")
     else:
         assert values is not None
-        carried, u = step.carried(state), values.T.load()
-    return results(start_writing(step, carried, u))
+        written = step.decayed(widen(values.T.load()), "k_write")
+    return results(start_writing(step, step.carried(state), written))

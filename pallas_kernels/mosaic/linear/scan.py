@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.backend import launch, plgpu, repeat, warpgroup
-from lax_linear.pallas_kernels.mosaic.linear.advancing import start_reading, start_solving, start_writing
+from lax_linear.pallas_kernels.mosaic.linear.advancing import finish, start_reading, start_solving, start_writing
 from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
 from lax_linear.pallas_kernels.mosaic.linear.layout import Run, Window, token_output
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
@@ -31,7 +31,7 @@ from lax_linear.pallas_kernels.mosaic.linear.stepping import (
     value_blocks,
 )
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy, Feed, Helpers, Skipped, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow
+from lax_linear.pallas_kernels.mosaic.registers import COLUMNS, narrow, widen
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, in_two_parts, publish, results, wait_for_stores
 
 
@@ -60,17 +60,13 @@ class _Block(NamedTuple):
     feed: Feed
 
 
-def _helpers(workers: int, missing: Scores) -> int:
-    # A lone worker outruns one helper's inverses. Beside two, there are no registers for a second helper.
-    return 0 if missing.qk is None else 2 if missing.inverse and workers == 1 else 1
-
-
 def scan(plan: Plan, keys: Keys, v: Array, initial: Array | None, *, keep: bool) -> Scanned:
     """`keep` saves what the gradients need."""
     blocks = value_blocks(plan)
     workers = plan.value_tiles // blocks
     missing = Scores(*(shape if a is None else None for shape, a in zip(score_shapes(plan), keys.scores, strict=True)))
-    helpers = _helpers(workers, missing)
+    # A lone worker outruns one helper's inverses. Beside two, there are no registers for a second helper.
+    helpers = 0 if missing.qk is None else 2 if missing.inverse and workers == 1 else 1
     complete = keys._replace(scores=keys.scores.completed(missing))
     slots = count_slots(complete.count_tiles(plan) + workers, beside=workers * (keep * plan.key_tiles + 1))
     feed = Feed("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + workers, prepared=True)
@@ -156,22 +152,27 @@ class _Advance:
 
     def run(self, state: State) -> State:
         plan, step, rounded = self.plan, self.step, [narrow(part) for part in state]
+        state = step.carried(state)
         predicted = start_reading(rounded, step.k_read) if plan.delta else None
         read = start_reading(rounded, step.q)
         if self.out.states is not None:
             self._save_state(rounded)
-        state = step.carried(state)
         self._take_scores()
-        # Both products end first, which frees the registers of the rounded state.
-        errors, from_state = None if predicted is None else predicted.result(), read.result()
-        updates = None if errors is None else start_solving(step, errors, self.values)
-        from_state = step.decayed(from_state, "q_read")
-        u = self.values.T.load() if updates is None else updates.result()
-        rounded_u = narrow(u)
-        o = Sum((rounded_u, step.qk.T), onto=from_state)
-        next_state = start_writing(step, state, u)
+        if predicted is None:
+            u = self.values.T.load()
+            next_state = start_writing(step, state, u if plan.per_channel else step.decayed(widen(u), "k_write"))
+            o = Sum((u, step.qk.T), onto=finish(step, read, "q_read"))
+        else:
+            # Both products end first, which frees the registers of the rounded state.
+            found, from_state = finish(step, predicted, "k_read"), read.result()
+            solving = start_solving(step, found, self.values)
+            from_state, to_end = step.decayed(from_state, "q_read"), step.decay("k_write")
+            updates = solving.result()
+            u = narrow(updates)
+            o = Sum((u, step.qk.T), onto=from_state)
+            next_state = start_writing(step, state, u if plan.per_channel else to_end(updates))
         if self.out.updates is not None:
-            publish((self.values.T, rounded_u))
+            publish((self.values.T, u))
             plgpu.copy_smem_to_gmem(self.values.plain, self.out.updates.at[*self.here, self.tile])
         self._write_output(o.result())
         state = results(next_state)

@@ -1,4 +1,4 @@
-"""First pass, parallel over chunks: the norms, the delta rule's inverse, and the scores that a scan cannot make."""
+"""First pass, parallel over chunks: the scores of per-channel gates, of wide keys and of rows that are cut up."""
 
 import functools
 from types import SimpleNamespace
@@ -21,14 +21,7 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.scalars import TokenScalars, count_rows, fetch_scalars, write_scalars
 from lax_linear.pallas_kernels.mosaic.linear.squares import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.pipeline import Copy
-from lax_linear.pallas_kernels.mosaic.registers import (
-    below,
-    lower,
-    narrow,
-    per_row,
-    where,
-    zeros,
-)
+from lax_linear.pallas_kernels.mosaic.registers import below, lower, narrow, per_row, where, zeros
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, TileArray, in_two_parts, publish, results, wait_for_stores
 
 
@@ -37,7 +30,7 @@ class Scores(NamedTuple):
 
     norms: Any = None  # [2,C]: the reciprocal lengths of q and k
     inverse: Any = None  # (I + beta·kk)⁻¹ as a high and a low part: one rounding ruins runs of repeated keys
-    qk: Any = None  # for per-channel gates and wide keys
+    qk: Any = None
     # The rest is for per-channel gates.
     q: Any = None  # decayed from the chunk's start
     k_read: Any = None  # the same, for the delta rule
@@ -51,9 +44,8 @@ class Scores(NamedTuple):
 
 def score_shapes(plan: Plan) -> Scores:
     """Those that every gate has."""
-    return Scores(
-        plan.vectors(2) if plan.options.qk_l2norm else None, plan.temporary(2) if plan.delta else None, plan.temporary()
-    )
+    norms = plan.vectors(2) if plan.options.qk_l2norm else None
+    return Scores(norms, plan.temporary(2) if plan.delta else None, plan.temporary())
 
 
 def chunk_scores(
@@ -72,32 +64,23 @@ def chunk_scores(
     elif not plan.wide:
         # The scan makes q·k as it goes, and the rest too unless several scans need it.
         outputs = outputs._replace(qk=None)
-        if not _needed(plan) or not any(outputs):
+        if plan.pieces == 1 or not any(outputs):
             return Scores()
-    needs_q, gate_tiles = l2norm or outputs.qk is not None, _gate_tiles(plan)
+    needs_q = l2norm or outputs.qk is not None
     shared = {
         "q": TileArray((plan.key_tiles,)) if needs_q else None,
         "k": TileArray((plan.key_tiles,)),
-        "gate": None if gate is None else gate.buffer(gate_tiles),
-        "fine": TileArray((2,), jnp.float16),
-        "work": TileArray((2 if plan.per_channel else 1,)),
+        "gate": None if gate is None else gate.buffer(),
+        "fine": TileArray((1 + plan.delta,), jnp.float16),
+        "work": TileArray((1 + (plan.per_channel and plan.delta),)),
         "norms": plgpu.SMEM(outputs.norms.shape[2:], jnp.float32) if l2norm else None,
         "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
         "loaded": plgpu.Barrier(num_arrivals=plan.key_tiles * (1 + needs_q)),
-        "gate_loaded": None if gate is None else plgpu.Barrier(num_arrivals=gate.parts, num_barriers=gate_tiles),
+        "gate_loaded": None if gate is None else plgpu.Barrier(num_arrivals=gate.parts),
     }
     inputs = (q if needs_q else None, k, gate, scalars, layout)
     grid = (plan.chunks, plan.heads)
     return launch(functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_scores", grid=grid)
-
-
-def _needed(plan: Plan) -> bool:
-    return plan.pieces > 1
-
-
-def _gate_tiles(plan: Plan) -> int:
-    """How many of a per-channel gate's key tiles are in shared memory at a time."""
-    return 1 if plan.wide else plan.key_tiles
 
 
 def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
@@ -111,8 +94,8 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
             for a, buffer in ((k, shared.k), (q, shared.q)):
                 if a is not None:
                     Copy(window.source(a, tile), buffer[i]).start(shared.loaded)
-            if gate is not None and i < _gate_tiles(plan):
-                _load_gate(gate, shared, window, head * plan.key_tiles + i, i)
+        if gate is not None:
+            _load_gate(gate, shared, window, head * plan.key_tiles)
         if plan.delta or out.qk is not None:
             write_scalars(plan, fetch_scalars(scalars, layout, chunk, head), shared.scalars)
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(layout, window)
@@ -126,17 +109,18 @@ def _kernel(plan: Plan, inputs: tuple, out: Scores, shared: SimpleNamespace, chu
         if gate is not None:
             kk = _channel_scores(factors, gate, valid, out, shared, window, head)
         else:
-            if out.qk is not None:
-                _write_qk(scalar_scores(start_pairs(qs, ks), factors, Q), shared, out.qk.at[here])
-            kk = scalar_scores(start_pairs(ks, ks), factors, K) if plan.delta else None
+            qk, kk = None if out.qk is None else start_pairs(qs, ks), start_pairs(ks, ks) if plan.delta else None
+            if qk is not None:
+                _write_qk(scalar_scores(qk, factors, Q), shared, out.qk.at[here])
+            kk = kk and scalar_scores(kk, factors, K)
         if plan.delta:
             _write_inverse(inverse(kk, factors, shared.fine), shared, out.inverse.at[here])
         wait_for_stores()
 
 
-def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: Window, tile: Array, slot: int) -> None:
-    for copy in gate.copies(window, tile, shared.gate[slot]):
-        copy.start(shared.gate_loaded.at[slot])
+def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: Window, tile: Array) -> None:
+    for copy in gate.copies(window, tile, shared.gate):
+        copy.start(shared.gate_loaded)
 
 
 def _write_qk(qk: Array, shared: SimpleNamespace, out: Ref) -> None:
@@ -152,14 +136,13 @@ def _channel_scores(
     log_decay, earlier_keys = shared.fine[0], shared.work[0]
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
-        q, k, tile, slot = shared.q[i], shared.k[i], head * plan.key_tiles + i, 0 if plan.wide else i
-        plgpu.barrier_wait(shared.gate_loaded.at[slot])
-        g = clamped(channel_gate.activate(plan, gate, shared.gate[slot], head, tile, valid).g)
+        q, k, tile = shared.q[i], shared.k[i], head * plan.key_tiles + i
+        plgpu.barrier_wait(shared.gate_loaded)
+        g = clamped(channel_gate.activate(plan, gate, shared.gate, head, tile, valid).g)
         out.levels[*here, i] = level = channel_gate.block_level(g)
         out.carry[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
         publish((log_decay, g * LOG2_E))
-        if plan.wide:
-            pl.when(i + 1 < plan.key_tiles)(lambda: _load_gate(gate, shared, window, tile + 1, 0))
+        pl.when(i + 1 < plan.key_tiles)(lambda: _load_gate(gate, shared, window, tile + 1))
 
         def add_round(index: Array, pairs: list[Array]) -> list[Array]:
             this = Round(index, level)

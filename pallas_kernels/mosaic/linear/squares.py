@@ -45,7 +45,7 @@ def inverse(kk: Array, factors: Factors, fine: Tiles | Sequence[Tiles]) -> Array
     if interpreted():
         x, done = where(functools.partial(_joined_at, 0), kk), 1
     else:
-        x, done = warp_blocks.double(kk, beta), warp_blocks.LEVELS
+        x, done = warp_blocks.inverted_blocks(kk, beta, _joined_at), warp_blocks.LEVELS
     for level in range(done, LEVELS):
         # Both outer factors are block diagonal, so each block of the product comes from the same block of kk.
         # Half of each factor's columns do not reach it, and cost nothing as zeros.

@@ -26,7 +26,8 @@ from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
 
-_ROOM_FOR_TILES = 27  # in a block's shared memory, beside three slots of vectors
+_ROOM_FOR_TILES = 27  # in a block's shared memory, beside the vectors
+_MOST_SLOTS = 4
 
 # The buffers that copies fill.
 KEYS, SQUARES, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")
@@ -132,7 +133,7 @@ def token_copies(ref: Ref, buffer: Tiles, window: Window, first: Array, tiles: i
 
 def count_slots(tiles: int, *, beside: int) -> int:
     """How many chunks of that many tiles a block holds at once."""
-    return 3 if 3 * tiles + beside <= _ROOM_FOR_TILES else 2
+    return max(2, min(_MOST_SLOTS, (_ROOM_FOR_TILES - beside) // tiles))
 
 
 def value_blocks(plan: Plan) -> int:
@@ -163,7 +164,14 @@ class Step:
 
     def decayed(self, tokens: Array, role: str) -> Array:
         """`tokens` times the scalar gate's factor of that name; a per-channel gate's is in the keys."""
-        return tokens if self.plan.per_channel else tokens * self.axis.spread(getattr(self.factors, role)())
+        return self.decay(role)(tokens)
+
+    def decay(self, role: str) -> Callable[[Array], Array]:
+        """`decayed`, with the factor computed now: while its tokens are still on the tensor cores."""
+        if self.plan.per_channel:
+            return lambda tokens: tokens
+        factor = self.axis.spread(getattr(self.factors, role)())
+        return lambda tokens: tokens * factor
 
     def carry(self, tile: Array | int) -> Array:
         return self.factors.carry() if self._carry is None else self.axis.load(self._carry.at[tile])

@@ -7,7 +7,7 @@ key channels than that, half of the same tile each; the second then repeats what
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.experimental import pallas as pl
@@ -57,22 +57,25 @@ class Stream:
         return self.plan.key_tiles // self.halves
 
 
+class Streamed(NamedTuple):
+    final: Any  # [runs,HV,K,V]
+    decay: Any = None  # [runs,HV,key tile,TILE], over the whole run
+    tokens: Any = None  # whatever is written for each chunk
+
+
 def run_stream(
     plan: Plan,
     keys: Keys,
     names: Sequence[str],
     tokens: Array | None,
     initial: Array | None,
-    outputs: Any,
+    outputs: Streamed,
     through: Callable[["Chunk", Any, State], State],
     *,
     name: str,
-    reverse: bool,
-) -> Any:
-    """Takes the state `through` each chunk, and writes the last one to the first of `outputs`.
-
-    Without `tokens`, the state starts as the identity. Given `Maps` with a transition, it writes the decay there.
-    """
+    reverse: bool = False,
+) -> Streamed:
+    """Takes the state `through` each chunk. Without `tokens`, it starts as the identity."""
     halves = -(-plan.key_tiles // _MOST_KEY_TILES)
     value_tiles = 1 if halves > 1 else plan.value_tiles // value_blocks(plan)
     ring_copies = 1 if plan.per_channel else plan.key_tiles // halves
@@ -91,7 +94,7 @@ def run_stream(
         **{f"state_{use}": plgpu.Barrier(num_arrivals=halves) for use in ("written", "read") if halves > 1},
     }
 
-    def kernel(inputs: tuple, out: Any, shared: SimpleNamespace, index: Array, head: Array, block: Array) -> None:
+    def kernel(inputs: tuple, out: Streamed, shared: SimpleNamespace, index: Array, head: Array, block: Array) -> None:
         keys, tokens, initial = inputs
         run = Run(plan, keys.layout, index)
 
@@ -105,19 +108,16 @@ def run_stream(
             def step(i: Array, before: tuple[State, list[Array]]) -> tuple[State, list[Array]]:
                 stream.vectors.wait(shared, i)
                 chunk = Chunk(stream, shared, held, i, window(i))
-                state = through(chunk, out, before[0])
+                state = through(chunk, out.tokens, before[0])
                 decay = [x * chunk.step.carry(held.keys.first + n) for n, x in enumerate(before[1])]
                 stream.vectors.release(shared, i)
                 return state, decay
 
-            state, diagonal = (
-                held.identity() if tokens is None else held.read(initial),
-                getattr(out, "transition", None),
-            )
-            state, decay = repeat(0, run.count, step, (state, [] if diagonal is None else held.ones()))
-            held.write(out[0], state)
-            if diagonal is not None:
-                held.write_diagonal(diagonal, decay)
+            state = held.identity() if tokens is None else held.read(initial)
+            state, decay = repeat(0, run.count, step, (state, [] if out.decay is None else held.ones()))
+            held.write(out.final, state)
+            if out.decay is not None:
+                held.write_diagonal(out.decay, decay)
 
         copies = _copies(stream, keys, tokens, shared, window, head, block)
         chores = keys.chores(plan, shared, stream.vectors, window, head)
@@ -212,8 +212,8 @@ class Chunk:
 
         def finish() -> State:
             state = results(sums)
-            for n, fill in enumerate(fills):
-                self.stream.ring.release(self.shared, fill, committed=n > 0)
+            for fill in fills:
+                self.stream.ring.release(self.shared, fill)
             return state
 
         return finish

@@ -4,51 +4,49 @@ import dataclasses
 
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.linear.layout import token_output
+from lax_linear.pallas_kernels.mosaic.linear.layout import TokenOutput, token_output
 from lax_linear.pallas_kernels.mosaic.linear.piece_maps import Maps, map_shapes
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.retreat import Reversed
 from lax_linear.pallas_kernels.mosaic.linear.scan import Scanned, scanned_shapes
 from lax_linear.pallas_kernels.mosaic.linear.stepping import Keys, State
-from lax_linear.pallas_kernels.mosaic.linear.streaming import Chunk, run_stream
+from lax_linear.pallas_kernels.mosaic.linear.streaming import Chunk, Streamed, run_stream
 from lax_linear.pallas_kernels.mosaic.registers import per_row
 from lax_linear.pallas_kernels.mosaic.tiles import Sum, matmul, publish, wait_for_stores
 
 
 def wide_scan(plan: Plan, keys: Keys, v: Array, initial: Array | None, *, keep: bool) -> Scanned:
     """As `scan`."""
-    names, shapes = ["q", *_delta_keys(plan)], scanned_shapes(plan, keep=keep)
-    return run_stream(plan, keys, names, v, initial, shapes, _advance, name="linear_attention_wide_scan", reverse=False)
+    shapes = Streamed(plan.states(), tokens=scanned_shapes(plan, keep=keep)._replace(final=None))
+    names = ["q", *_forward_keys(plan)]
+    out = run_stream(plan, keys, names, v, initial, shapes, _advance, name="linear_attention_wide_scan")
+    return out.tokens._replace(final=out.final)
 
 
 def wide_piece_maps(plan: Plan, keys: Keys, v: Array) -> Maps:
     """As `piece_maps`, with a scan of its own for the delta rule's transition."""
+    keys, names = keys.without_queries(), _forward_keys(plan)
 
-    def scan(plan: Plan, v: Array | None, shapes: Maps) -> Maps:
-        def through(chunk: Chunk, _: Maps, state: State) -> State:
-            return _advance(chunk, Scanned(None), state)
+    def scan(plan: Plan, v: Array | None) -> Streamed:
+        shapes = Streamed(plan.states(), None if plan.delta else map_shapes(plan).transition, Scanned(None))
+        return run_stream(plan, keys, names, v, None, shapes, _advance, name="linear_attention_wide_piece_maps")
 
-        name = "linear_attention_wide_piece_maps"
-        return run_stream(
-            plan, keys.without_queries(), _delta_keys(plan), v, None, shapes, through, name=name, reverse=False
-        )
-
-    if not plan.delta:
-        return scan(plan, v, map_shapes(plan))
-    square = dataclasses.replace(plan, value_tiles=plan.key_tiles)
-    return Maps(*(scan(p, values, Maps(p.states(), None)).offset for p, values in ((plan, v), (square, None))))
-
-
-def _delta_keys(plan: Plan) -> list[str]:
-    return ["k_read", "k"] if plan.delta and plan.per_channel else ["k"]
+    alone, square = scan(plan, v), dataclasses.replace(plan, value_tiles=plan.key_tiles)
+    return Maps(alone.final, scan(square, None).final if plan.delta else alone.decay)
 
 
 def wide_reverse_scan(plan: Plan, keys: Keys, do: Array, d_final: Array | None, *, values: bool) -> Reversed:
     """The gradient of the initial state and, with `values`, of v."""
-    names = ["q"] + ["k"] * (plan.delta or values) + ["k_read"] * (plan.delta and plan.per_channel)
-    shapes = Reversed(plan.states(), token_output(plan, plan.value_tiles) if values else None)
+    names = ["q", *(_forward_keys(plan)[::-1] if plan.delta or values else ())]
+    shapes = Streamed(plan.states(), tokens=token_output(plan, plan.value_tiles) if values else None)
     name = "linear_attention_wide_reverse_scan"
-    return run_stream(plan, keys, names, do, d_final, shapes, _retreat, name=name, reverse=True)
+    out = run_stream(plan, keys, names, do, d_final, shapes, _retreat, name=name, reverse=True)
+    return Reversed(out.final, out.tokens)
+
+
+def _forward_keys(plan: Plan) -> list[str]:
+    """Under a scalar gate, one k both reads and writes."""
+    return ["k_read", "k"] if plan.delta and plan.per_channel else ["k"]
 
 
 def _advance(chunk: Chunk, out: Scanned, state: State) -> State:
@@ -58,13 +56,13 @@ def _advance(chunk: Chunk, out: Scanned, state: State) -> State:
         chunk.publish_state(state)
     if out.states is not None:
         chunk.save(chunk.state, out.states)
+    state = step.carried(state, chunk.held.keys.first)
     read = None if out.o is None else chunk.times_state("q")
     predicted = chunk.times_state("k" if one_k else "k_read", again=one_k) if plan.delta else None
-    state = step.carried(state, chunk.held.keys.first)
-    from_state = read and step.decayed(read(), "q_read")
+    from_state = read and step.decay("q_read")(read())
     chunk.wait_for_tokens()
     updates = (
-        _solve(chunk, step.decayed(predicted(), "k_read"), out.states is not None) if predicted else chunk.tokens.wide()
+        _solve(chunk, step.decay("k_read")(predicted()), out.states is not None) if predicted else chunk.tokens.wide()
     )
     if reads_state:
         chunk.retire_state()
@@ -92,9 +90,9 @@ def _solve(chunk: Chunk, predicted: Array, keep: bool) -> Array:
     return matmul(*((part, chunk.work) for part in chunk.step.inverse))
 
 
-def _retreat(chunk: Chunk, out: Reversed, d_state: State) -> State:
+def _retreat(chunk: Chunk, out: TokenOutput | None, d_state: State) -> State:
     plan, step, do = chunk.plan, chunk.step, chunk.tokens
-    one_k, needs_du = plan.delta and not plan.per_channel, plan.delta or out.dv is not None
+    one_k, needs_du = plan.delta and not plan.per_channel, plan.delta or out is not None
     if needs_du:
         wait_for_stores()
         chunk.publish_state(d_state)
@@ -114,7 +112,7 @@ def _retreat(chunk: Chunk, out: Reversed, d_state: State) -> State:
     chunk.release_tokens()
     chunk.retire_state()
     stores = [(chunk.work, -step.decayed(dv, "k_read"))] if plan.delta else []
-    publish(*stores, *[(chunk.state[0], dv)] * (out.dv is not None))
-    if out.dv is not None:
-        chunk.write_tokens(chunk.state[0], out.dv)
+    publish(*stores, *[(chunk.state[0], dv)] * (out is not None))
+    if out is not None:
+        chunk.write_tokens(chunk.state[0], out)
     return chunk.add_to_state(d_state, "k" if one_k else "k_read", chunk.work, again=one_k)() if plan.delta else d_state
