@@ -20,7 +20,6 @@ from lax_linear.pallas_kernels.mosaic.tiles import Tiles
 
 # Per thread, and summed over a block's warpgroups.
 _PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 104, 512
-_PREFETCHED = 1
 
 
 class Copy(NamedTuple):
@@ -164,9 +163,9 @@ def run_pipeline(
                 feed.mark_prepared(shared, step)
 
         @pl.when(step + 1 < steps)
-        def _prefetch_single_slots() -> None:
+        def _prefetch_what_has_no_slot_yet() -> None:
             for feed, copies in feeds.items():
-                for copy in copies(step + 1) if feed.slots <= _PREFETCHED else ():
+                for copy in copies(step + 1) if feed.slots < 2 * feed.fills else ():
                     prefetch(copy.source)
 
         return upcoming

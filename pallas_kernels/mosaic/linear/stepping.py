@@ -26,8 +26,7 @@ from lax_linear.pallas_kernels.pieces import leaves_half_idle
 
 State = list[Array]
 
-_ROOM_FOR_TILES = 27  # in a block's shared memory, beside the vectors
-_MOST_SLOTS = 4
+_ROOM_FOR_TILES = 27  # in a block's shared memory, beside three slots of vectors
 
 # The buffers that copies fill.
 KEYS, SQUARES, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")
@@ -133,7 +132,7 @@ def token_copies(ref: Ref, buffer: Tiles, window: Window, first: Array, tiles: i
 
 def count_slots(tiles: int, *, beside: int) -> int:
     """How many chunks of that many tiles a block holds at once."""
-    return max(2, min(_MOST_SLOTS, (_ROOM_FOR_TILES - beside) // tiles))
+    return 3 if 3 * tiles + beside <= _ROOM_FOR_TILES else 2
 
 
 def value_blocks(plan: Plan) -> int:
