@@ -37,6 +37,10 @@ def decoding_options(batch: int) -> dict[str, Any]:
 # Whether `shard_map`'s checks are on, and a context that sets it. JAX has no public name for this.
 manual_checks = _config._check_vma
 
+# Unless a barrier follows a kernel, XLA launches it a second time for a result that a scan both uses and stacks.
+# Later versions do not, and log a warning for each such barrier.
+XLA_REPEATS_LAUNCHES = JAX_VERSION < (0, 12, 1)
+
 # From 0.12 on, Mosaic GPU refuses a strided store to global memory unless it is marked as unoptimized.
 MOSAIC_CHECKS_STORES = JAX_VERSION >= (0, 12)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lax_linear.pallas_kernels.compat import XLA_REPEATS_LAUNCHES
 from lax_linear.pallas_kernels.manual import unchecked
 
 
@@ -18,5 +19,5 @@ def grid_indices(block: Array, grid: Sequence[int]) -> list[Array]:
 
 
 def run_once(call: Callable[..., Sequence[Array]], arrays: Sequence[Array]) -> Sequence[Array]:
-    # Without the barrier, XLA launches a kernel a second time for a result that a scan both uses and stacks.
-    return lax.optimization_barrier(unchecked(call, *arrays))
+    results = unchecked(call, *arrays)
+    return lax.optimization_barrier(results) if XLA_REPEATS_LAUNCHES else results

@@ -57,11 +57,12 @@ def test_triton_kernels_compile(gpu, op, dtype, key_dim, value_dim, packing):
         ("raw_scalar", (512, 256), {"cu_seqlens": [0, 200]}, 4),
     ],
 )
-def test_mosaic_kernels_compile(gate, sizes, packing, launches):
+def test_mosaic_kernels_compile(gate, sizes, packing, launches, capfd):
     skip_without_mosaic()
     x = make_inputs(gate, True, shape=(1, 200, 1, 2, *sizes), dtype="bfloat16")
     program = compile_for("h100", *differentiated("mosaic", x, packing))
     assert program.as_text().count('custom_call_target="mosaic_gpu') == launches
+    assert "DynamicSliceFusion" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("shape", ["qwen", "wide"])
