@@ -35,6 +35,7 @@ def on_gpus(usual, *case):
     [
         *on_gpus(GPUS, "simple_gla", "bfloat16", 128, 128, {}),
         *on_gpus(["l4", "h100"], "gdn", "bfloat16", 256, 512, {"mask": [[True] * 200]}),
+        *on_gpus(["h100"], "gdn", "bfloat16", 256, 64, {}),
         *on_gpus(["l4"], "gla", "bfloat16", 512, 24, {"segment_ids": [[0] * 200]}),
         *on_gpus(["l4", "h100"], "kda", "bfloat16", 128, 128, {"cu_seqlens": [0, 200]}),
         *on_gpus(["h100"], "gla", "bfloat16", 256, 128, {"mask": [[True] * 200]}),

@@ -35,6 +35,7 @@ slow, quick = pytest.mark.slow, pytest.mark.quick
         ("fixed", False, "bfloat16", (1, 128, 2, 2, 128, 128)),
         pytest.param(None, False, "float32", (3, 1, 24, 24, 1, 3), marks=slow),
         pytest.param("fixed", True, "bfloat16", (1, 65, 1, 1, 192, 24), marks=slow),
+        pytest.param("scalar", True, "bfloat16", (1, 130, 1, 1, 192, 64), marks=[] if ON_GPU else slow),
         pytest.param("raw_bounded_scalar", False, "float32", (1, 63, 1, 2, 40, 72), marks=slow),
         pytest.param("raw_channel", False, "float16", (1, 65, 1, 1, 24, 8), marks=slow),
         pytest.param("scalar", True, "bfloat16", (1, 130, 1, 1, 512, 512), marks=pytest.mark.exhaustive),

@@ -42,8 +42,12 @@ class Plan:
     dtype: Any  # of matrix operands and temporaries
     per_channel: bool
     delta: bool
-    tuning: Tuning
+    target: Target
     pieces: int = 1  # that each row's scan is cut into
+
+    @property
+    def tuning(self) -> Tuning:
+        return _choose_tuning(self)
 
     @property
     def row_chunks(self) -> int:
@@ -87,15 +91,14 @@ def make_plan(x: Operands, options: Options, chunks: int, sequences: int) -> Pla
     dtype = jnp.bfloat16 if x.q.dtype == jnp.bfloat16 else jnp.float32
     _, length, key_heads, key_dim = x.q.shape
     heads, value_dim = x.v.shape[2:]
-    delta = x.beta is not None
-    tuning = choose_tuning(_padded(key_dim), dtype, x.per_channel, delta, current_target())
     shape = (length, chunks, sequences, heads, heads // key_heads, key_dim, value_dim)
-    return Plan(options, *shape, dtype, x.per_channel, delta, tuning)
+    return Plan(options, *shape, dtype, x.per_channel, x.beta is not None, current_target())
 
 
-def choose_tuning(key_dim: int, dtype: Any, per_channel: bool, delta: bool, target: Target) -> Tuning:
+def _choose_tuning(plan: Plan) -> Tuning:
     """The fastest on an H100. Other GPUs have less shared memory, so their scans do not load ahead."""
-    if dtype != jnp.bfloat16:
+    key_dim, per_channel, delta, target = plan.padded_key, plan.per_channel, plan.delta, plan.target
+    if plan.dtype != jnp.bfloat16:
         scan = Tiles(32, 32 if key_dim <= 256 else 16, Schedule(4, 1))
         return Tuning(Tiles(32, 32, Schedule(4, 1)), scan, scan, Tiles(32, 32, Schedule(8, 1)))
     if key_dim > 256:
@@ -103,8 +106,9 @@ def choose_tuning(key_dim: int, dtype: Any, per_channel: bool, delta: bool, targ
     elif target.capability != (9, 0):
         scan = Tiles(128, 64, Schedule(4 if key_dim <= 128 else 8, 1))
     else:
-        # At K = 256, two stages of the delta rule's three decayed operands do not fit.
-        scan = Tiles(256, 128, Schedule(8, 1 if key_dim > 128 and per_channel and delta else 2))
+        # Above K = 128, two stages of the delta rule do not fit with three decayed operands or with a value tile of 64.
+        tight = key_dim > 128 and delta and (per_channel or _tile(plan.padded_value, 128) == 64)
+        scan = Tiles(256, 128, Schedule(8, 1 if tight else 2))
     scores = Tiles(32 if per_channel and delta else 128, 0, Schedule(4, 1))
     wide = key_dim == 256 and not per_channel and target.capability == (9, 0)
     return Tuning(scores, scan, scan, Tiles(128, 64, Schedule(8, 2)) if wide else Tiles(64, 64, Schedule(4, 1)))
