@@ -45,4 +45,4 @@ XLA_REPEATS_LAUNCHES = JAX_VERSION < (0, 12, 1)
 MOSAIC_CHECKS_STORES = JAX_VERSION >= (0, 12)
 
 # Mosaic GPU's interface changes with every release, so its kernels run only where they were tested.
-MOSAIC_SUPPORTED = (0, 11, 2) <= JAX_VERSION < (0, 13)
+MOSAIC_SUPPORTED = (0, 11, 2) <= JAX_VERSION < (0, 12, 2)
