@@ -6,10 +6,10 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
+from lax_linear.models.activation_sharding import unsplit_hidden
 from lax_linear.models.config import LayerConfig
 from lax_linear.models.mlp import Aux
 from lax_linear.models.parameters import Builder
-from lax_linear.models.sharding import unsplit_hidden
 
 
 class Block(nnx.Module):

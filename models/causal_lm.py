@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from lax_linear._ops.checks import accumulator_dtype, concrete, float_dtype
 from lax_linear._ops.depth_attention import depth_attention
 from lax_linear._ops.sharding.sequence import piece_positions
+from lax_linear.models.activation_sharding import on_any_mesh, unsplit_hidden
 from lax_linear.models.block import Block
 from lax_linear.models.cache import Cache
 from lax_linear.models.config import Config
@@ -24,7 +25,6 @@ from lax_linear.models.mixers.base import accepted_tokens, check_draft, known_co
 from lax_linear.models.mlp import Aux
 from lax_linear.models.parameters import Builder
 from lax_linear.models.remat import Remat, checked_remat, recomputed
-from lax_linear.models.sharding import on_any_mesh, unsplit_hidden
 from lax_linear.models.stack import BlockStack, Step
 
 # Up to this many tokens, copying weights and states out of their stacks would cost more than the step itself.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from lax_linear._ops.checks import check_rank, check_shape, check_token_ids, concrete, int_array
 from lax_linear._ops.packing import describe_packing
-from lax_linear.models.sharding import unsplit_hidden
+from lax_linear.models.activation_sharding import unsplit_hidden
 
 
 def checked_tokens(input_ids: ArrayLike, mask: ArrayLike | None, vocab_size: int) -> tuple[Array, Array | None]:

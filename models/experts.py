@@ -11,10 +11,10 @@ from jax import Array, lax
 
 from lax_linear._ops.checks import accumulator_dtype
 from lax_linear._ops.sharding.shards import auto_devices, mesh_of
+from lax_linear.models.activation_sharding import unsplit_hidden
 from lax_linear.models.mixers.base import valid_tokens
 from lax_linear.models.mlp import ACTIVATIONS, Activation, Aux, DenseMLP, DenseMLPConfig, MLPConfig
 from lax_linear.models.parameters import Builder
-from lax_linear.models.sharding import unsplit_hidden
 from lax_linear.models.spec import require_positive, whole_number
 from lax_linear.pallas_kernels.target import current_target
 

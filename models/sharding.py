@@ -1,7 +1,5 @@
 """Splitting a model's parameters over a mesh."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,11 +7,9 @@ from flax import nnx
 from jax import P
 from jax.sharding import NamedSharding
 
-from lax_linear._ops.sharding.shards import auto_devices, mesh_of
 from lax_linear.models.parameters import parameter_name
 
 Model = TypeVar("Model")
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 # The first rule whose ending fits a parameter's name says what splits its last two axes. The rest are small.
 _RULES = {
@@ -77,37 +73,3 @@ def shard(model: Model, *, fsdp: str | None = None, tensor: str | None = None) -
 def _variables(tree: Any) -> list[nnx.Variable]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
-
-
-def unsplit_hidden(x: jax.Array) -> jax.Array:
-    """Keep the last axis whole. Under FSDP the compiler would otherwise split it like the weights, and not the rows."""
-    mesh = mesh_of([x])
-    if mesh.explicit_axes or auto_devices(mesh) == 1:
-        return x
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P(*[P.UNCONSTRAINED] * (x.ndim - 1), None)))
-
-
-def on_any_mesh(method: Method, with_aux: bool = False) -> Method:
-    """Let the compiler shard the inside of a method on an Explicit mesh, whose types cannot follow merged projections.
-
-    The results are sharded by row like the first argument. `with_aux` says that the second is a dict of totals.
-    """
-
-    @functools.wraps(method)
-    def wrapped(self: Any, *args: Any, **options: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, options, self))
-        arrays = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
-        mesh = mesh_of(list(arrays.values()))
-        if not mesh.explicit_axes:
-            return method(self, *args, **options)
-
-        def call(arrays: dict[int, jax.Array]) -> Any:
-            args, options, self = jax.tree.unflatten(tree, [arrays.get(n, leaf) for n, leaf in enumerate(leaves)])
-            return method(self, *args, **options)
-
-        with jax.sharding.use_abstract_mesh(mesh):
-            rows = P(*jax.typeof(leaves[0]).sharding.spec[:1]) if 0 in arrays else P()
-            specs = (rows, P()) if with_aux else rows
-            return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=specs)(arrays)
-
-    return wrapped  # type: ignore[return-value]

@@ -19,9 +19,9 @@ from lax_linear._ops.checks import (
     python_int,
 )
 from lax_linear._ops.packing import describe_packing
+from lax_linear.models.activation_sharding import on_any_mesh
 from lax_linear.models.mlp import Aux
 from lax_linear.models.parameters import Builder
-from lax_linear.models.sharding import on_any_mesh
 from lax_linear.models.spec import Spec, redefines
 
 TURN_ARGUMENTS = ("turn_ids", "is_state")
