@@ -10,7 +10,7 @@ from tests.support import BOUNDS, assert_close, assert_same_bits, relative_error
 DEFAULT = [("gla", "bfloat16"), ("gdn", "float32"), ("gdn", "bfloat16"), ("kda", "float32"), ("kda", "bfloat16")]
 
 
-# Gates under which the terms of Σ g·dg mostly cancel, so that bfloat16 is judged by their size (docs/numerics.md).
+# Gates under which the terms of Σ g·dg mostly cancel, so that bfloat16 may be judged by their size (docs/numerics.md).
 CANCELLING = ("all -1e-06", "strong tokens among mild ones")
 
 
@@ -42,7 +42,7 @@ class TestValues:
             # Σ g·dg is a_log's gradient.
             terms, axes = [np.where(np.isfinite(g), g, 0) * d["g"] for d in (got, want)], (0, 1, *range(3, g.ndim))
             sums = [a.sum(axes) for a in terms]
-            if dtype == "bfloat16" and name in CANCELLING:
+            if dtype == "bfloat16" and name in CANCELLING and implementation != "mosaic":
                 assert np.linalg.norm(sums[0] - sums[1]) <= BOUNDS[dtype][1] * np.linalg.norm(abs(terms[1]).sum(axes))
             else:
                 assert_close(*sums, BOUNDS[dtype][1])
