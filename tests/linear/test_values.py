@@ -4,14 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from tests.linear.problems import OPS, cases, check, make_inputs, run, shape_for, truth, unit
+from tests.linear.problems import ON_GPU, OPS, cases, check, cotangents, make_inputs, run, shape_for, truth, unit
 from tests.support import BOUNDS, assert_close, assert_same_bits, relative_error
 
 DEFAULT = [("gla", "bfloat16"), ("gdn", "float32"), ("gdn", "bfloat16"), ("kda", "float32"), ("kda", "bfloat16")]
 
-
-# Gates under which the terms of Σ g·dg mostly cancel, so that bfloat16 may be judged by their size (docs/numerics.md).
-CANCELLING = ("all -1e-06", "strong tokens among mild ones")
+# The bfloat16 inputs on which a_log's gradient misses its bound: by chance it is near zero in both heads.
+KNOWN_MISSES = {
+    ("triton", "gdn"): ["all -1e-06"],
+    ("triton", "kda"): ["all -1e-06", "strong tokens among mild ones"],
+    ("mosaic", "gla"): [] if ON_GPU else ["slow and fast channels"],
+}
 
 
 def gates(g):
@@ -25,6 +28,11 @@ def gates(g):
     yield "one -inf", forgetting
 
 
+def a_log_gradient(g, dg):
+    """Σ g·dg for each head."""
+    return (np.where(np.isfinite(g), g, 0) * dg).sum((0, 1, *range(3, g.ndim)))
+
+
 @cases(DEFAULT, interpreted=["kda"])
 class TestValues:
     def test_matches_the_recurrence(self, implementation, op, dtype):
@@ -36,16 +44,27 @@ class TestValues:
     @pytest.mark.many_launches
     def test_decay_of_any_strength(self, implementation, op, dtype):
         x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
+        known, missed = KNOWN_MISSES.get((implementation, op), []) if dtype == "bfloat16" else [], []
         for name, g in gates(x["g"]):
             print(name)
-            (_, got), (_, want) = check(implementation, x | {"g": g})
-            # Σ g·dg is a_log's gradient.
-            terms, axes = [np.where(np.isfinite(g), g, 0) * d["g"] for d in (got, want)], (0, 1, *range(3, g.ndim))
-            sums = [a.sum(axes) for a in terms]
-            if dtype == "bfloat16" and name in CANCELLING and implementation != "mosaic":
-                assert np.linalg.norm(sums[0] - sums[1]) <= BOUNDS[dtype][1] * np.linalg.norm(abs(terms[1]).sum(axes))
+            got, want = (a_log_gradient(g, gradients["g"]) for _, gradients in check(implementation, x | {"g": g}))
+            if name in known and (error := relative_error(got, want)) > BOUNDS[dtype][1]:
+                missed.append(f"{error:.1e} under '{name}'")
             else:
-                assert_close(*sums, BOUNDS[dtype][1])
+                assert_close(got, want, BOUNDS[dtype][1])
+        if missed:
+            pytest.xfail(f"a_log's gradient cancels in both heads (docs/numerics.md): {', '.join(missed)}")
+
+    @pytest.mark.many_launches
+    def test_a_log_gradient_of_eight_heads(self, implementation, op, dtype):
+        """So many sums do not all cancel. Further cotangents stand for further heads, which saves compiling."""
+        x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
+        draws = [cotangents(x, seed) for seed in range(1, 1 + 8 // x["v"].shape[2])]
+        for name, g in gates(x["g"]):
+            print(name)
+            results = [check(implementation, x | {"g": g}, cotangent=draw) for draw in draws]
+            got, want = np.stack([[a_log_gradient(g, d["g"]) for _, d in result] for result in results], 1)
+            assert_close(got, want, BOUNDS[dtype][1])
 
     def test_two_runs_give_the_same_bits(self, implementation, op, dtype):
         x = make_inputs(*OPS[op], shape=shape_for(implementation), dtype=dtype)
