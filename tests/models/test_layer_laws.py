@@ -185,11 +185,20 @@ def test_strict_promotion_and_x64_keep_the_dtypes(mixer):
 
 # A router's choice may flip with the rounding, which is no drift.
 STEADY = [name for name in MIXERS if name != "recursions"]
+# A toy head's output is now and then near zero, and the norm after it then magnifies that one token's rounding.
+# GLA and RetNet remember a thousand tokens here, enough for a state kept in bfloat16 to fail.
+FULL_HEADS = {
+    "gdn": {"num_heads": 2, "num_v_heads": 4, "head_dim": 64, "expand_v": 1},
+    "kda": {"head_dim": 64},
+    "gla": {"expand_k": 8, "expand_v": 8, "decay_divisor": 1024},
+    "retnet": {"num_heads": 6, "expand_k": 24, "expand_v": 24},
+    "mamba2": {"inner_size": 256, "state_size": 64, "head_dim": 64},
+}
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "retnet")) for n in STEADY])
 def test_4096_bfloat16_decode_steps_do_not_drift(name):
-    mixer = small_mixer(MIXERS[name], jnp.bfloat16)
+    mixer = small_mixer(dataclasses.replace(MIXERS[name], **FULL_HEADS.get(name, {})), jnp.bfloat16)
     x = np.random.default_rng(2).normal(size=(1, 4096, HIDDEN)).astype(jnp.bfloat16)
 
     @jax.jit
