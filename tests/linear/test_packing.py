@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import lax_linear as ll
@@ -35,9 +35,10 @@ class TestSegments:
     """Rows of two, always with both a mask and ids, so that one compiled program serves."""
 
     @staticmethod
-    def inputs(implementation, op, dtype):
-        gate, delta = OPS[op]
-        return make_inputs(f"raw_{gate}" if delta else gate, delta, shape=shape_for(implementation, 2), dtype=dtype)
+    def inputs(implementation, op, dtype, heads=None):
+        (gate, delta), shape = OPS[op], shape_for(implementation, 2)
+        shape = (*shape[:3], heads or shape[3], *shape[4:])
+        return make_inputs(f"raw_{gate}" if delta else gate, delta, shape=shape, dtype=dtype)
 
     def test_documents_around_the_chunk_size_and_of_one_token(self, implementation, op, dtype):
         ids = np.concatenate([ids_of(EDGE_LENGTHS), ids_of([1] * 100)])
@@ -75,12 +76,15 @@ class TestSegments:
 
     @pytest.mark.many_launches
     @settings(max_examples=4)
+    @example(seed=324, kept=0.8, cuts=0.3)
     @given(seed=st.integers(0, 1000), kept=st.sampled_from([0.1, 0.8, 1.0]), cuts=st.sampled_from([0.01, 0.3]))
     def test_random_packings(self, implementation, op, dtype, seed, kept, cuts):
         random = np.random.default_rng(seed).random((2, 2, LENGTH))
+        # With few heads, some draws leave a_log's gradient near zero in all of them (docs/numerics.md).
+        heads = 8 if dtype == "bfloat16" and OPS[op][1] else None
         check(
             implementation,
-            self.inputs(implementation, op, dtype),
+            self.inputs(implementation, op, dtype, heads),
             mask=random[0] < kept,
             segment_ids=np.cumsum(random[1] < cuts, 1),
         )
