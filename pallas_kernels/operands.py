@@ -21,6 +21,7 @@ class Operands(NamedTuple):
     g: Array | RawDecay  # [B,T,HV] or [B,T,HV,K]; a scalar gate stays raw for Mosaic only
     beta: Array | None  # [B,T,HV] or [B,T,HV,V]
     state: Array | None  # [B or N,HV,K,V]; None for zeros
+    read_key: Array | None = None  # [B,T,H or HV,K] in a dtype of its own, never normalised; None for k
 
     @property
     def gate(self) -> Array:
@@ -43,8 +44,8 @@ class Operands(NamedTuple):
             return a.reshape(-1, *a.shape[2:])
 
         g = dataclasses.replace(self.g, x=flat(self.g.x)) if isinstance(self.g, RawDecay) else flat(self.g)
-        beta = None if self.beta is None else flat(self.beta)
-        return Operands(flat(self.q), flat(self.k), flat(self.v), g, beta, self.state)
+        beta, read_key = (None if a is None else flat(a) for a in (self.beta, self.read_key))
+        return Operands(flat(self.q), flat(self.k), flat(self.v), g, beta, self.state, read_key)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ Capability = Literal[
     "initial_state",  # continues a sequence
     "meshes",  # runs on a mesh outside `shard_map`, for an op that `per_shard` does not wrap
     "raw_head_decay",  # activates a `RawDecay` with one value per head by itself
+    "read_key",  # reads the state for the delta rule with another key than it writes with
     "softcap",
 ]
 

@@ -69,7 +69,7 @@ def truth(x, pool, slots=None, write_slots=None, mask=None, cu_seqlens=None, qk_
     q, k, v, before = map(_wide, (x["q"], x["k"], x["v"], pool))
     if qk_l2norm:
         q, k = (a / np.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
-    q, k = (np.repeat(a, v.shape[2] // a.shape[2], 2) for a in (q, k))
+    q, k, read = (np.repeat(a, v.shape[2] // a.shape[2], 2) for a in (q, k, _wide(x.get("read_key", k))))
     g = _log_decay(x.get("g", 0.0), v.shape[:3])
     if cu_seqlens is None:
         sequences = [[(row, t) for t in range(v.shape[1])] for row in range(len(v))]
@@ -85,7 +85,7 @@ def truth(x, pool, slots=None, write_slots=None, mask=None, cu_seqlens=None, qk_
                 continue
             state, u = np.exp(g[at])[..., None] * state, v[at]
             if "beta" in x:
-                u = _wide(x["beta"][at]).reshape(len(u), -1) * (u - np.einsum("hkv,hk->hv", state, k[at]))
+                u = _wide(x["beta"][at]).reshape(len(u), -1) * (u - np.einsum("hkv,hk->hv", state, read[at]))
             state = state + np.einsum("hk,hv->hkv", k[at], u)
             o[at] = np.einsum("hkv,hk->hv", state, q[at]) / np.sqrt(q.shape[3])
             if 0 <= (slot := write_slots[n, t] if write_slots.ndim == 2 else write_slots[n]) < len(before):

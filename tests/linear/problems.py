@@ -50,6 +50,12 @@ def make_inputs(gate, delta, *, shape=(1, 200, 1, 2, 32, 16), dtype="float32", s
     return x
 
 
+def with_read_key(x, per_value_head=False, seed=3):
+    """GDN-2's: the key under a gate for each channel."""
+    k = x["k"].repeat(x["v"].shape[2] // x["k"].shape[2] if per_value_head else 1, 2)
+    return x | {"read_key": (k * np.random.default_rng(seed).random(k.shape)).astype(k.dtype)}
+
+
 def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -136,7 +142,8 @@ def _recurrence(x, schedule, qk_l2norm):
     q, k, v = flat(x["q"]), flat(x["k"]), flat(x["v"])
     if qk_l2norm:
         q, k = (a / jnp.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
-    q, k = (a[:, np.arange(heads) // (heads // a.shape[1])] for a in (q, k))
+    read = flat(x["read_key"]) if "read_key" in x else k
+    q, k, read = (a[:, np.arange(heads) // (heads // a.shape[1])] for a in (q, k, read))
     g = x.get("g", jnp.zeros(heads))
     if isinstance(g, ll.RawDecay):
         biased, rate = flat(g.x) + g.dt_bias.reshape(1, heads, -1), jnp.exp(g.a_log)[None, :, None]
@@ -146,15 +153,15 @@ def _recurrence(x, schedule, qk_l2norm):
         g = flat(jnp.broadcast_to(g, x["v"].shape[:3]) if g.ndim == 1 else g)
 
     def step(states, token):
-        q, k, v, g, beta, live, reset, owner = token
+        q, k, read, v, g, beta, live, reset, owner = token
         state = jnp.where(reset, 0.0, states[owner]) * jnp.exp(g)[:, :, None]
-        u = v if beta is None else beta * (v - jnp.einsum("hkv,hk->hv", state, k))
+        u = v if beta is None else beta * (v - jnp.einsum("hkv,hk->hv", state, read))
         state += jnp.einsum("hk,hv->hkv", k, u)
         o = jnp.einsum("hkv,hk->hv", state, q) / np.sqrt(key_dim)
         return states.at[owner].set(jnp.where(live, state, states[owner])), o
 
     beta = flat(x["beta"]) if "beta" in x else None
-    states, o = jax.lax.scan(step, x["initial_state"], (q, k, v, g, beta, *schedule))
+    states, o = jax.lax.scan(step, x["initial_state"], (q, k, read, v, g, beta, *schedule))
     return o.reshape(x["v"].shape), states
 
 

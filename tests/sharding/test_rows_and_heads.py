@@ -7,7 +7,7 @@ import pytest
 import lax_linear as ll
 from tests.sharding.meshes import make_mesh, place, result_specs, run_compiled
 from tests.support import assert_close, runs_kernel
-from tests.transforms.ops import OPS, PER_TOKEN, assert_matches, every_op, expected, linear, with_gradients
+from tests.transforms.ops import OPS, PER_TOKEN, assert_matches, every_op, expected, linear, reading, with_gradients
 
 KINDS = ["auto", "explicit", "shard_map"]
 NAMES = {"b": "rows", "h": "heads"}
@@ -45,6 +45,16 @@ def test_decoding_sends_nothing(name, implementation, kind):
         got, sent = run_compiled(call, place(op.arrays, op.specs(**NAMES), mesh))
     assert_close(got, want, 5e-5)
     assert not sent
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("per_value_head", [False, True])
+def test_a_read_key_is_split_with_its_heads(per_value_head):
+    op, mesh = reading(linear("scalar", True), per_value_head), make_mesh("explicit", rows=2, heads=2)
+    call = with_gradients(op.bound("reference"))
+    want = jax.jit(call)(op.arrays)
+    with jax.set_mesh(mesh):
+        assert_matches(run_compiled(call, place(op.arrays, op.specs(**NAMES), mesh))[0], want)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])

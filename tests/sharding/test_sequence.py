@@ -8,7 +8,7 @@ import lax_linear as ll
 from tests.linear.problems import make_inputs
 from tests.sharding.meshes import make_mesh, place, result_specs, run_compiled, traffic
 from tests.support import runs_kernel
-from tests.transforms.ops import OPS, assert_matches, every_op, linear, normal, packed, with_gradients
+from tests.transforms.ops import OPS, assert_matches, every_op, linear, normal, packed, reading, with_gradients
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 # Documents that end at a piece's edge, lie inside one piece, span several or are empty, and tokens after the last.
@@ -50,6 +50,12 @@ def check(op, implementation, dtype="float32", rows=1):
 def test_linear_attention_in_pieces_matches_the_whole(implementation, gate, delta, packing):
     batch = 1 if packing == "cu_seqlens" else 4
     check(linear(gate, delta, (batch, 24, 1, 2, 16, 8), packing=PACKINGS[packing]), implementation)
+
+
+@pytest.mark.parametrize("packing", ["masked_segments", pytest.param("cu_seqlens", marks=exhaustive)])
+def test_pieces_carry_a_read_key(packing):
+    shape = (1 if packing == "cu_seqlens" else 4, 24, 1, 2, 16, 8)
+    check(reading(linear("scalar", True, shape, packing=PACKINGS[packing]), per_value_head=True), "reference")
 
 
 @exhaustive

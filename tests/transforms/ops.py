@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
-from tests.linear.problems import make_inputs
+from tests.linear.problems import make_inputs, with_read_key
 from tests.support import BOUNDS, assert_close
 
 
@@ -53,6 +53,11 @@ def linear(gate, delta, shape=(2, 24, 2, 4, 16, 8), dtype="float32", packing=Non
     g = ll.RawDecay("bth", "h", "h", x["g"].lower_bound) if gate.startswith("raw") else "bth"
     axes = dict.fromkeys(("q", "k", "v", "beta"), "bth") | {"g": g, "initial_state": "bh", "cu_seqlens": ""}
     return Op(ll.linear_attention, x | packing, axes, ("reference", "xla", "triton"))
+
+
+def reading(op, per_value_head):
+    """The same with a read key."""
+    return op._replace(arrays=with_read_key(op.arrays, per_value_head), axes=op.axes | {"read_key": "bth"})
 
 
 def _decode():

@@ -30,7 +30,7 @@ from lax_linear.pallas_kernels.operands import Operands
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Draft:
-    """What `commit` needs to replay verified tokens: their k, v, g and beta, their slots and the layout. No state."""
+    """What `commit` needs to replay verified tokens: their keys, v, g and beta, slots and the layout. No state."""
 
     _tokens: Operands
     _sequences: Sequences
@@ -46,6 +46,7 @@ def decode(
     g: ArrayLike | RawDecay | None = None,
     beta: ArrayLike | None = None,
     *,
+    read_key: ArrayLike | None = None,
     state: ArrayLike,
     slots: ArrayLike | None = None,
     write_slots: ArrayLike | None = None,
@@ -62,8 +63,8 @@ def decode(
     slot reads as zeros and is never written. A masked token, and so an empty sequence, writes nothing.
 
     Args:
-        q, k, v, g, beta, mask, cu_seqlens, scale, qk_l2norm: as in `linear_attention`; beta may be [B,T,HV,V].
-            N is B, or the number of documents in `cu_seqlens`.
+        q, k, v, g, beta, read_key, mask, cu_seqlens, scale, qk_l2norm: as in `linear_attention`; beta may be
+            [B,T,HV,V]. N is B, or the number of documents in `cu_seqlens`.
         state: the pool, [slots,HV,K,V] in float32 or bfloat16. Donated to `jax.jit`, it is updated in place.
         slots: [N], the slot that each sequence reads. Defaults to 0…N−1.
         write_slots: [N], where the final states go; defaults to `slots`. Or [N,longest sequence]: the state after
@@ -80,7 +81,7 @@ def decode(
         >>> pool.ravel().tolist()
         [6.0, 5.0, 5.0]
     """
-    x = _with_pool(checked_operands(q, k, v, g, beta), "state", state, state_layout)
+    x = _with_pool(checked_operands(q, k, v, g, beta, read_key), "state", state, state_layout)
     refuse_growth(g, mask, cu_seqlens)
     sequences = _checked_sequences(x, slots, write_slots, mask, cu_seqlens, write_ranks=(1, 2))
     tokens = known_tokens(x.q.shape[:2], mask, cu_seqlens)
@@ -107,6 +108,7 @@ def verify(
     g: ArrayLike | RawDecay | None = None,
     beta: ArrayLike | None = None,
     *,
+    read_key: ArrayLike | None = None,
     state: ArrayLike,
     slots: ArrayLike | None = None,
     write_slots: ArrayLike | None = None,
@@ -127,7 +129,7 @@ def verify(
         >>> o.ravel().tolist(), ll.commit(pool, draft, [2]).item()
         ([1.0, 2.0, 3.0], 2.0)
     """
-    x = _with_pool(checked_operands(q, k, v, g, beta), "state", state, state_layout)
+    x = _with_pool(checked_operands(q, k, v, g, beta, read_key), "state", state, state_layout)
     refuse_growth(g, mask, cu_seqlens)
     sequences = _checked_sequences(x, slots, write_slots, mask, cu_seqlens, write_ranks=(1,))
     x = _spoiled(x, sequences, bad_packing(None, x.q.shape[1], mask, cu_seqlens))

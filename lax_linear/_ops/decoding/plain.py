@@ -142,4 +142,4 @@ def _take(flat: Operands, token: Array) -> Operands:
         return a.at[token].get(mode="clip")[None]
 
     g = dataclasses.replace(flat.g, x=take(flat.g.x)) if isinstance(flat.g, RawDecay) else take(flat.g)
-    return Operands(take(flat.q), take(flat.k), take(flat.v), g, None if flat.beta is None else take(flat.beta), None)
+    return jax.tree.map(take, flat.without("g", "state"))._replace(g=g)

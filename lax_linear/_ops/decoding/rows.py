@@ -25,7 +25,7 @@ def continue_rows(
     options: PoolOptions,
     implementation: str | None,
 ) -> tuple[Array, Array, Held | None]:
-    """The output for `tokens` = (q, k, v, g, beta) and, if `options.writes`, the new state and held updates."""
+    """The output for `tokens` = (q, k, v, g, beta[, read_key]) and, if `options.writes`, the new state and `held`."""
     x = checked_operands(*tokens)._replace(state=state)
     if 0 < x.q.shape[1] <= _SHORT and is_kernel(name := choose(x, passed_on("decode", implementation))):
         o, after = run(x, Sequences(Packing(valid)), held, None, options, name)
@@ -34,7 +34,8 @@ def continue_rows(
         # A row without a valid token wrote nothing, so its state still lacks what it holds.
         return o, after, held._replace(filled=jnp.where(valid.any(1)[:, None], 0, held.filled))
     o, after = linear_attention(
-        *tokens,
+        *tokens[:5],
+        read_key=x.read_key,
         scale=options.scale,
         initial_state=with_held(state, held),
         mask=valid,

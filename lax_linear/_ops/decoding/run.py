@@ -11,14 +11,14 @@ from lax_linear._ops import backends
 from lax_linear._ops.decoding import plain
 from lax_linear._ops.decoding.slots import Sequences, plan_routes
 from lax_linear._ops.dispatch import choose_implementation
-from lax_linear._ops.linear.inputs import operand_axes
+from lax_linear._ops.linear.inputs import needs_of, operand_axes
 from lax_linear._ops.sharding.shards import per_shard
 from lax_linear.pallas_kernels.decoding import Held, PoolOptions
 from lax_linear.pallas_kernels.operands import Operands
 
 
 def choose(x: Operands, requested: str | None) -> str:
-    return choose_implementation("decode", requested, x)
+    return choose_implementation("decode", requested, x, needs=needs_of(x))
 
 
 def differentiable_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,6 +18,7 @@ from lax_linear._ops.linear import chunked, kernels, parallel, reference
 from lax_linear._ops.linear.inputs import (
     checked_operands,
     log_decay,
+    needs_of,
     operand_axes,
     refuse_growth,
     split_scale,
@@ -39,6 +40,7 @@ def linear_attention(
     g: ArrayLike | RawDecay | None = None,
     beta: ArrayLike | None = None,
     *,
+    read_key: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     initial_state: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -53,7 +55,7 @@ def linear_attention(
     Per value head, with a float32 state S of shape [K,V]::
 
         S ← diag(exp(g_t)) S
-        u = v_t, or with beta: u = beta_t ⊙ (v_t − Sᵀ k_t)
+        u = v_t, or with beta: u = beta_t ⊙ (v_t − Sᵀ read_key_t)
         S ← S + k_t uᵀ
         o_t = scale · Sᵀ q_t
 
@@ -62,6 +64,8 @@ def linear_attention(
         v: [B,T,HV,V]. Value head j reads key head `j // (HV/H)`.
         g: the log decay, ≤ 0: None, [HV], [B,T,HV], [B,T,HV,K] or a `RawDecay`. `-inf` forgets everything.
         beta: [B,T,HV] in [0, 2], or [B,T,HV,V] (reference only). The delta rule diverges unless beta·‖k‖² ≤ 2.
+        read_key: [B,T,H,K] or [B,T,HV,K], with which the delta rule reads the state. Defaults to k, and needs beta.
+            `qk_l2norm` leaves it alone.
         scale: defaults to K^-1/2.
         initial_state: [B,HV,K,V], or [N,HV,K,V] with `cu_seqlens`. Defaults to zeros.
         mask: [B,T], boolean or 0/1. A false token is skipped as if deleted; its output and gradients are zero.
@@ -84,7 +88,7 @@ def linear_attention(
         >>> [round(x, 2) for x in o.ravel().tolist()]
         [1.0, 1.5, 1.75]
     """
-    x = checked_operands(q, k, v, g, beta)
+    x = checked_operands(q, k, v, g, beta, read_key)
     refuse_growth(g, mask, cu_seqlens)
     batch, _, _, key_dim = x.q.shape
     packing, piece = describe_tokens(sequence_axis, x.q.shape, mask, segment_ids, cu_seqlens)
@@ -118,7 +122,7 @@ def _choose(x: Operands, requested: str | None) -> str:
                 "a beta per value channel needs implementation='reference', or decode"
             )
         requested = requested or "reference"
-    return choose_implementation("linear_attention", requested, x)
+    return choose_implementation("linear_attention", requested, x, needs=needs_of(x))
 
 
 @functools.partial(jax.jit, static_argnames=("options", "name"))

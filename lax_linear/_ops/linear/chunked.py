@@ -82,7 +82,8 @@ def _advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
 
 def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
     """Everything that needs no state, for all chunks at once: [chunks,B,C,HV,·] to [chunks,B,HV,…]."""
-    q, k, v, g, beta = jax.tree.map(lambda a: a.swapaxes(2, 3), tokens)
+    q, k, v, g, beta, read_key = jax.tree.map(lambda a: a.swapaxes(2, 3), tokens)
+    read_key = k if read_key is None else read_key
     g, size = clamp_log_decay(g), q.shape[3]
     spans = decay_spans(size).astype(g.dtype)
     from_start, to_end = _decay_over(spans[-2], g), _decay_over(spans[-1], g)
@@ -92,13 +93,13 @@ def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
         visible = visible & (column == column.mT)
         from_start = jnp.where(column == 0, from_start, 0.0)
         to_end = jnp.where(column == column[..., -1:, :], to_end, 0.0)
-    readers = q[None] if beta is None else jnp.stack([q, k])
+    readers = q[None] if beta is None else jnp.stack([q, read_key])
     pairs = _scalar_pairs if g.shape[-1] == 1 else _channel_pairs
     scores = jnp.where(visible[None], pairs(readers, k, g), 0.0)
     chunk = Chunk(scores[0], q * from_start, k * to_end, from_start[..., -1, :], v, None, None)
     if beta is None:
         return chunk
-    return chunk._replace(k_read=k * from_start, solve=_unit_lower_inverse(beta * scores[1]) * beta.mT)
+    return chunk._replace(k_read=read_key * from_start, solve=_unit_lower_inverse(beta * scores[1]) * beta.mT)
 
 
 def _decay_over(span: Array | np.ndarray, g: Array) -> Array:

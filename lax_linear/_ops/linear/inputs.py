@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lax_linear._ops.backends import Needs
 from lax_linear._ops.checks import accumulator_dtype, as_array, check_rank, check_shape, concrete, float_array
 from lax_linear.pallas_kernels.decay import RawDecay
 from lax_linear.pallas_kernels.operands import L2NORM_EPS, Operands, Options
@@ -20,7 +21,12 @@ _ROUNDING = 1e-2  # leaves room for finite differences around 0
 
 
 def checked_operands(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, g: ArrayLike | RawDecay | None, beta: ArrayLike | None
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike | RawDecay | None,
+    beta: ArrayLike | None,
+    read_key: ArrayLike | None = None,
 ) -> Operands:
     """The operands, without a state. An absent or fixed decay becomes one per token."""
     q, k, v = float_array("q", q), float_array("k", k), float_array("v", v)
@@ -35,9 +41,18 @@ def checked_operands(
     if beta is not None:
         beta = float_array("beta", beta)
         check_shape("beta", beta, {"B,T,HV": v.shape[:3], "B,T,HV,V": v.shape})
+    if read_key is not None:
+        if beta is None:
+            raise ValueError("read_key belongs to the delta rule, which needs beta: pass ones for a full step")
+        read_key = float_array("read_key", read_key)
+        check_shape("read_key", read_key, {"B,T,H,K": k.shape, "B,T,HV,K": (*v.shape[:3], k.shape[3])})
     dtype = functools.reduce(lambda a, b: a if a == b else accumulator_dtype(q, k, v), (q.dtype, k.dtype, v.dtype))
     gate = _checked_gate(g, v.shape[:3], q.shape[3])
-    return Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), gate, beta, None)
+    return Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), gate, beta, None, read_key)
+
+
+def needs_of(x: Operands) -> Needs:
+    return {} if x.read_key is None else {"read_key": "its kernels take no read_key"}
 
 
 def refuse_growth(g: ArrayLike | RawDecay | None, mask: ArrayLike | None, cu_seqlens: ArrayLike | None) -> None:
@@ -73,7 +88,8 @@ def operand_axes(x: Operands, state: str) -> Any:
     """The axes of the operands for `per_shard`, given the state's."""
     raw: dict[str, Any] = {"x": "b.H", "a_log": "H", "dt_bias": "H"}
     axes = ("b.h", "b.h", "b.H", dataclasses.replace(x.g, **raw) if isinstance(x.g, RawDecay) else "b.H", "b.H", state)
-    return Operands._make(axes)
+    shared = x.read_key is not None and x.read_key.shape == x.k.shape
+    return Operands._make((*axes, "b.h" if shared else "b.H"))
 
 
 def split_scale(scale: ArrayLike | None, key_dim: int) -> tuple[float, Array | None]:
@@ -94,8 +110,11 @@ def log_decay(g: Array | RawDecay, packing: Packing) -> Array:
     return packing.keep_valid(g)
 
 
-def plain_tokens(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array, Array, Array, Array | None]:
-    """q, k, v, g and beta as the recurrence sees them: [B,T,HV,·] in float32, normalised, scaled and masked."""
+def plain_tokens(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array, Array, Array, Any, Any]:
+    """q, k, v, g, beta and read_key as the recurrence sees them: [B,T,HV,·] in float32, normalised, scaled and masked.
+
+    The last two are None where the call has none.
+    """
     dtype = accumulator_dtype(x.q)
     q, k, v = (packing.keep_valid(a).astype(dtype) for a in (x.q, x.k, x.v))
     if options.qk_l2norm:
@@ -106,7 +125,10 @@ def plain_tokens(x: Operands, packing: Packing, options: Options) -> tuple[Array
         return (a if a.ndim == 4 else a[..., None]).astype(dtype)
 
     beta = None if x.beta is None else with_channels(packing.keep_valid(x.beta))
-    return q, k, v, with_channels(log_decay(x.g, packing)), beta
+    read_key = x.read_key
+    if read_key is not None:
+        read_key = jnp.repeat(packing.keep_valid(read_key).astype(dtype), v.shape[2] // read_key.shape[2], 2)
+    return q, k, v, with_channels(log_decay(x.g, packing)), beta, read_key
 
 
 def starting_state(x: Operands, packing: Packing) -> Array:

@@ -9,10 +9,13 @@ from lax_linear.pallas_kernels.operands import Operands, Options
 from lax_linear.pallas_kernels.packing import Packing
 
 
-def step(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None) -> tuple[Array, Array]:
+def step(
+    state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, read_key: Array | None = None
+) -> tuple[Array, Array]:
     """One token, for states [...,K,V] and vectors [...,K or V]. Sums, not matmuls: no precision setting applies."""
     state = jnp.exp(g)[..., None] * state
-    u = v if beta is None else beta * (v - jnp.sum(state * k[..., None], -2))
+    read_key = k if read_key is None else read_key
+    u = v if beta is None else beta * (v - jnp.sum(state * read_key[..., None], -2))
     state = state + k[..., None] * u[..., None, :]
     return state, jnp.sum(state * q[..., None], -2)
 
