@@ -25,6 +25,12 @@ def mosaic_internals() -> tuple[Any, ...]:
     return tuple(importlib.import_module(name) if usable else None for name in names)
 
 
+def inline_reference(*, writes: bool) -> Any:
+    """The type of a reference for `inline_mgpu`. From 0.12.2 on, one that counts as written cannot be an input."""
+    backend: Any = pallas_backend("mosaic_gpu")
+    return backend.RefType(write=writes) if JAX_VERSION >= (0, 12, 2) else backend.RefType()
+
+
 # XLA refuses options whose names it does not know.
 _KNOWS_OPTIONS = (0, 11, 2) <= JAX_VERSION < (0, 13)
 _FOR_ONE_ROW: dict[str, Any] = {
@@ -65,4 +71,4 @@ CPU_COPIES_BFLOAT16_UPDATES = JAX_VERSION < (0, 11, 2)
 MOSAIC_CHECKS_STORES = JAX_VERSION >= (0, 12)
 
 # Mosaic GPU's interface changes with every release, so its kernels run only where they were tested.
-MOSAIC_SUPPORTED = (0, 11, 2) <= JAX_VERSION < (0, 12, 2)
+MOSAIC_SUPPORTED = (0, 11, 2) <= JAX_VERSION < (0, 12, 3)

@@ -16,6 +16,8 @@ _CAPABILITIES = {
     r"G?B[123]00": (10, 0),
     r"RTX 50\d\d|RTX PRO|GB10": (12, 0),
 }
+# In KiB, the most that a block can have. Any other GPU from Ampere on has at least 99.
+_SHARED_MEMORY = {(7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,28 @@ class Target:
         """Whether kernels run in Pallas's interpreter here."""
         return self.platform == "cpu"
 
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that a block can have. The interpreter stands in for Hopper."""
+        return 1024 * _SHARED_MEMORY.get(self.capability or (9, 0), 99)
+
 
 def current_target() -> Target:
     """The abstract mesh's device if there is one, so that export sees the GPU path; else the default device."""
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     device = _default_device()
     if abstract is None or abstract.device_kind == device.device_kind:
-        version = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
-        return Target(device.platform, device.device_kind, (int(version[1]), int(version[2])) if version else None)
+        return Target(device.platform, device.device_kind, _capability(device))
     kind = abstract.device_kind
     for pattern, capability in _CAPABILITIES.items():
         if re.search(rf"\b({pattern})\b", kind):
             return Target("gpu", kind, capability)
     return Target("cpu" if kind == "cpu" else "tpu" if "TPU" in kind else "gpu", kind)
+
+
+def _capability(device: jax.Device) -> tuple[int, int] | None:
+    version = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return (int(version[1]), int(version[2])) if version else None
 
 
 def _default_device() -> jax.Device:

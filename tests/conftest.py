@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests import gpu_record
+from tests import gpu_record, support
 
 jax.config.update("jax_num_cpu_devices", 4)  # for the meshes of tests/sharding
 
@@ -29,10 +30,15 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-record", type=Path, default=gpu_record.RECORD, help="where a GPU run writes its record")
+    parser.addoption("--lower-for", choices=support.ARCHITECTURES, help="run a Hopper GPU as this architecture")
 
 
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):
+    if architecture := config.getoption("--lower-for"):
+        stack = contextlib.ExitStack()
+        stack.enter_context(support.lower_for(architecture))
+        config.add_cleanup(stack.close)
+    elif not hasattr(config, "workerinput"):
         config.pluginmanager.register(gpu_record.Recorder(config.getoption("--gpu-record")))
 
 

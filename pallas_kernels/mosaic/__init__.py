@@ -1,1 +1,1 @@
-"""Kernels for Pallas's Mosaic GPU backend: Hopper."""
+"""Kernels for Pallas's Mosaic GPU backend."""

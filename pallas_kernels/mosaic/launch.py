@@ -3,9 +3,9 @@
 import contextvars
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from lax_linear.pallas_kernels.launching import grid_indices, run_once
 from lax_linear.pallas_kernels.target import Target, current_target
 
 Ref = Any
+# Any GPU from Turing on, for a kernel written with `threads`; `mma`, from Ampere on; or `wgmma`, on Hopper alone.
+Needs = Literal["threads", "tensor_cores", "hopper"]
 
 TILE = 64  # every matrix in these kernels is cut into squares of this size
 _INTERPRETER_THREADS = 6  # a waiting warpgroup blocks one of XLA's threads, and so does the launch
@@ -27,16 +29,26 @@ plgpu: Any = compat.pallas_backend("mosaic_gpu")
 _loop_zero: contextvars.ContextVar[Any] = contextvars.ContextVar("loop_zero", default=0)
 
 
-def unavailable(target: Target) -> str | None:
-    """Why no Mosaic kernel can run on `target`, if so."""
+def unavailable(target: Target, needs: Needs = "hopper", dtype: Any = None) -> str | None:
+    """Why a Mosaic kernel that `needs` this hardware, for operands of `dtype`, cannot run on `target`, if so."""
     if plgpu is None or not compat.MOSAIC_SUPPORTED:
         return f"the Mosaic kernels do not support JAX {jax.__version__}"
-    if not target.interpreted and target.capability != (9, 0):
-        return f"{target.kind} is not a Hopper GPU"
-    if target.interpreted and _cpu_threads() < _INTERPRETER_THREADS:
+    if target.interpreted:
+        if needs == "threads" or _cpu_threads() >= _INTERPRETER_THREADS:
+            return None
         return (
             f"the interpreter would deadlock on so few threads: set PJRT_NPROC={_INTERPRETER_THREADS} before starting"
         )
+    if needs == "hopper":
+        return None if target.capability == (9, 0) else f"{target.kind} is not a Hopper GPU"
+    if target.capability is None:
+        return f"{target.kind} is not a known NVIDIA GPU"
+    if target.capability < (7, 5):
+        return f"{target.kind} is older than Turing"
+    if target.capability < (8, 0) and needs == "tensor_cores":
+        return f"{target.kind} is older than Ampere"
+    if target.capability < (8, 0) and dtype == jnp.bfloat16:
+        return f"{target.kind} has no bfloat16"
     return None
 
 
@@ -63,25 +75,33 @@ def launch(
     name: str,
     grid: tuple[int, ...],
     warpgroups: int = 1,
+    aliases: dict[int, int] | None = None,
 ) -> Any:
     """Run `kernel(input_refs, output_refs, shared_refs, *block_ids)` over `grid`, whose last axis varies fastest.
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`. `shared` names the block's shared
-    memory and barriers. None is allowed in all three.
+    memory and barriers. None is allowed in all three. `aliases` maps input leaves to the output leaves that reuse
+    their memory, and the kernel gets one reference for both.
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
+    sources = {target: source for source, target in (aliases or {}).items()}
     buffers = {key: spec for key, spec in shared.items() if isinstance(spec, Buffer)}
     allocations = shared | {key: spec.allocation() for key, spec in buffers.items()}
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         ids = grid_indices(lax.axis_index("block"), grid)
         named = dict.fromkeys(shared) | scratch | {key: spec.view(scratch[key]) for key, spec in buffers.items()}
-        ins, outs = (
-            jax.tree.unflatten(input_tree, refs[: len(arrays)]),
-            jax.tree.unflatten(output_tree, refs[len(arrays) :]),
-        )
-        kernel(ins, outs, SimpleNamespace(**named), *ids)
+        outs = jax.tree.unflatten(output_tree, every_output(refs, refs[len(arrays) :]))
+        kernel(jax.tree.unflatten(input_tree, refs[: len(arrays)]), outs, SimpleNamespace(**named), *ids)
+
+    def every_output(operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        fresh = iter(results)
+        return [operands[sources[leaf]] if leaf in sources else next(fresh) for leaf in range(len(shapes))]
+
+    def in_place(*operands: Array) -> list[Array]:
+        refs = [jax.new_ref(a) if leaf in sources.values() else a for leaf, a in enumerate(operands)]
+        return [jax.freeze(a) if leaf in sources else a for leaf, a in enumerate(every_output(refs, call(*refs)))]
 
     # With several warpgroups the scratch of reductions across warps would be shared, so those kernels have none.
     params = plgpu.CompilerParams(
@@ -91,7 +111,7 @@ def launch(
     )
     call = plgpu.kernel(
         body,
-        out_type=shapes,
+        out_type=[shape for leaf, shape in enumerate(shapes) if leaf not in sources],
         scratch_types={key: spec for key, spec in allocations.items() if spec is not None},
         compiler_params=params,
         grid=(math.prod(grid),),
@@ -101,7 +121,7 @@ def launch(
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreted() else None,
     )
-    return jax.tree.unflatten(output_tree, run_once(call, arrays))
+    return jax.tree.unflatten(output_tree, run_once(in_place, arrays))
 
 
 def interpreted() -> bool:

@@ -1,0 +1,32 @@
+"""Kernels written for single threads, which need no tensor cores and so serve every GPU since Turing.
+
+A value is an array whose last axis runs over the block's threads and whose other axes are each thread's registers, so
+layouts and the order of sums are explicit. Elementwise JAX functions work on values, and broadcast scalars and missing
+leading axes. Anything else goes through this package. Loops and branches take scalars, alike in all threads.
+"""
+
+from lax_linear.pallas_kernels.mosaic.threads.arithmetic import (
+    across_lanes,
+    exp,
+    exp2,
+    fma,
+    fold,
+    from_lane,
+    instruction,
+    log2,
+    product,
+    reciprocal,
+    rough_tanh,
+    rsqrt,
+    sigmoid,
+    swap_lanes,
+)
+from lax_linear.pallas_kernels.mosaic.threads.block import WARP, full, launch, synchronize, thread_index
+from lax_linear.pallas_kernels.mosaic.threads.memory import Packed, Span, fetch, load, store
+from lax_linear.pallas_kernels.mosaic.threads.registers import pick, rearranged, spread, stack, unstack
+
+__all__ = [
+    "WARP", "Packed", "Span", "across_lanes", "exp", "exp2", "fetch", "fma", "fold", "from_lane", "full",
+    "instruction", "launch", "load", "log2", "pick", "product", "rearranged", "reciprocal", "rough_tanh", "rsqrt",
+    "sigmoid", "spread", "stack", "store", "swap_lanes", "synchronize", "thread_index", "unstack",
+]  # fmt: skip
