@@ -70,14 +70,14 @@ ARCHITECTURES = {f"sm_{major}{minor}": name for name, (_, (major, minor), *_) in
 
 @contextlib.contextmanager
 def lower_for(architecture):
-    """A context in which a Hopper GPU chooses, lowers and limits its kernels as, say, "sm_80" would.
+    """A context in which a Hopper GPU or the interpreter chooses, lowers and limits its kernels as, say, "sm_80" would.
 
     For Blackwell the kernels are Blackwell's choice, with TMA, but lowered for Hopper. JAX's caches are cleared.
     """
-    _, capability, _, shared_memory = CARDS[ARCHITECTURES[architecture]]
+    (_, capability, _, shared_memory), here = CARDS[ARCHITECTURES[architecture]], jax.default_backend()
     with (
         mock.patch(
-            "lax_linear.pallas_kernels.target._capability", lambda d: capability if d.platform == "gpu" else None
+            "lax_linear.pallas_kernels.target._capability", lambda d: capability if d.platform == here else None
         ),
         mosaic_for(min(capability, (9, 0)), shared_memory),
     ):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
-from lax_linear.pallas_kernels.mosaic.hopper import ptx
+from lax_linear.pallas_kernels.mosaic.hopper import wgmma
 from lax_linear.pallas_kernels.target import current_target
 from lax_linear.pallas_kernels.triton import backend as triton
 from tests import gpu_record
@@ -67,9 +67,11 @@ def test_a_broken_accumulation_in_ptx_changes_the_digest(monkeypatch):
         x = jax.ShapeDtypeStruct((1, 64, 1, 64), jnp.bfloat16)
         return gpu_record.lowered_kernels(lambda x: ll.linear_attention(x, x, x, implementation="mosaic"), x)
 
-    sound, assembly = digests(), ptx.assembly
+    sound, assembly = digests(), wgmma.assembly
     assert sound and digests() == sound
-    monkeypatch.setattr(ptx, "assembly", lambda code, *a, **k: assembly(code.replace("1, 1, 1,", "0, 1, 1,"), *a, **k))
+    monkeypatch.setattr(
+        wgmma, "assembly", lambda code, *a, **k: assembly(code.replace("1, 1, 1,", "0, 1, 1,"), *a, **k)
+    )
     assert not digests().keys() & sound.keys()
     jax.clear_caches()
 

@@ -20,11 +20,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.attention import NEVER
-from lax_linear.pallas_kernels.mosaic.hopper import fragments
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import keep, narrow, per_row
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, publish
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, matmul, results
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, unavailable
+from lax_linear.pallas_kernels.mosaic.tiles import fragments
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, narrow, per_row
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, publish
 from lax_linear.pallas_kernels.pages import PagedOperands, PagedOptions
 from lax_linear.pallas_kernels.target import Target
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.hopper import inline_asm as asm
 from lax_linear.pallas_kernels.mosaic.launch import TILE
+from lax_linear.pallas_kernels.mosaic.tiles import inline_asm as asm
 
 ROW_BYTES = 128
 

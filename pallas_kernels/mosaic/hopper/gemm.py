@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper import fp8, ptx
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy, Stage, pipeline_barriers, rendezvous
+from lax_linear.pallas_kernels.mosaic.hopper import fp8
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, rendezvous
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, interpreted, plgpu, warpgroup
+from lax_linear.pallas_kernels.mosaic.tiles import ptx
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 

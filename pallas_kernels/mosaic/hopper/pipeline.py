@@ -10,22 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import keep, load_per_row, per_row
-from lax_linear.pallas_kernels.mosaic.hopper.smem import Tiles
-from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, prefetch, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, repeat, warpgroup
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, load_per_row, per_row
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, commit
 
 # Per thread, and summed over a block's warpgroups.
 _PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 104, 512
-
-
-class Copy(NamedTuple):
-    source: Ref
-    destination: Ref | Tiles
-    has_skipped_rows: bool = False  # they may hold anything, and are zeroed on arrival
-
-    def start(self, barrier: Ref) -> None:
-        destination = self.destination.plain if isinstance(self.destination, Tiles) else self.destination
-        plgpu.copy_gmem_to_smem(self.source, destination, barrier)
 
 
 class ProducerHooks(NamedTuple):
@@ -117,7 +108,7 @@ class SkippedRows(NamedTuple):
         valid = per_row(load_per_row(self.valid)) > 0
         for tile in tiles:
             tile.store(keep(valid, tile.load()))
-        plgpu.commit_smem()
+        commit()
 
 
 def pipeline_barriers(stages: Sequence[Stage], consumers: int) -> dict[str, Any]:
@@ -162,7 +153,7 @@ def run_pipeline(
         def _prefetch_what_has_no_slot_yet() -> None:
             for stage, copies in stages.items():
                 for copy in copies(step + 1) if stage.slots < 2 * stage.fills else ():
-                    prefetch(copy.source)
+                    copy.prefetch()
 
         return upcoming
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lax_linear.pallas_kernels.launching import grid_indices
-from lax_linear.pallas_kernels.mosaic.hopper.smem import Tiles
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import TileRange
 from lax_linear.pallas_kernels.mosaic.linear.varlen import Chunking, ChunkWindow, TokenOutput, token_output
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles
 
 
 class HeadPart(NamedTuple):

@@ -19,25 +19,7 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
-    diagonal,
-    keep,
-    load_per_column,
-    narrow,
-    ones_before,
-    per_column,
-    per_row,
-    row_indices,
-    row_zeros,
-    upper,
-    where,
-    widen,
-    zeros,
-)
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles, publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import matmul
-from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, plgpu, prefetch, repeat
+from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, repeat
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads, partial_grads
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
@@ -54,6 +36,24 @@ from lax_linear.pallas_kernels.mosaic.linear.varlen import (
     key_head,
     token_output,
 )
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, wait_for_arrivals
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
+    diagonal,
+    keep,
+    load_per_column,
+    narrow,
+    ones_before,
+    per_column,
+    per_row,
+    row_indices,
+    row_zeros,
+    upper,
+    where,
+    widen,
+    zeros,
+)
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import matmul
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, commit, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
 
@@ -86,9 +86,9 @@ def bwd_intra(
         "pairs": TileArray((1 + plan.delta,)),
         "work": TileArray((2 * _waiting_tiles(plan) + 3,)),
         "d_k_write": TileArray((1,)),
-        "loaded": plgpu.Barrier(num_arrivals=4 + plan.delta + gate.smem_tiles),
-        "pairs_loaded": plgpu.Barrier(),
-        "keys_loaded": plgpu.Barrier(num_arrivals=2),
+        "loaded": arrivals(4 + plan.delta + gate.smem_tiles),
+        "pairs_loaded": arrivals(1),
+        "keys_loaded": arrivals(2),
     }
     state_grads = state_grads._replace(d_initial=None, dv=None, d_beta=None)
     return launch(
@@ -128,10 +128,10 @@ class _Chunk:
         if plan.finishes_l2norm:
             for i in reversed(range(plan.key_tiles)):
                 if i < plan.key_tiles - 1:
-                    plgpu.commit_smem()
+                    commit()
                     for copy in self._key_copies(i):
                         copy.start(shared.keys_loaded)
-                    plgpu.barrier_wait(shared.keys_loaded)
+                    wait_for_arrivals(shared.keys_loaded)
                     self._zero_skipped_rows()
                 for which in (Q, K):
                     d, radial = self._gradient(i, which), along[which] * jnp.square(self.factors.norm(which))
@@ -180,11 +180,11 @@ class _Chunk:
         @pl.when(i + 1 < plan.key_tiles)
         def _prefetch_next_tile() -> None:
             for copy in self._copies(i + 1):
-                prefetch(copy.source)
+                copy.prefetch()
 
         level = given(self.x.intra.levels)[*self.here, i]
-        pl.when(i == 0)(lambda: plgpu.barrier_wait(shared.pairs_loaded))
-        plgpu.barrier_wait(shared.loaded)
+        pl.when(i == 0)(lambda: wait_for_arrivals(shared.pairs_loaded))
+        wait_for_arrivals(shared.loaded)
         self._zero_skipped_rows()
         log_decay = shared.log_decay[0]
         publish((log_decay, clamped(self._activated(i).g) * LOG2_E))
@@ -201,7 +201,7 @@ class _Chunk:
         as_writer = shared.d_k_write[0].wide() * to_end
         work[2].store(as_writer * self._scaled(K))
         dk += as_writer
-        plgpu.commit_smem()
+        commit()
         later, earlier = narrow(factors.within_documents(where(upper, 1.0))), ones_before(row_indices())
         d_carry = per_column(load_per_column(given(self.x.state_grads.d_carry).at[*self.here, i]))
         dg = matmul((later, work[0]), (later, work[1]), (earlier, work[2]), onto=d_carry)
@@ -247,13 +247,13 @@ class _Chunk:
         width = TILE // gate.smem_tiles
         for p in range(gate.smem_tiles):
             self.shared.gate[p].store(dg[:, p * width : (p + 1) * width])
-        plgpu.commit_smem()
+        commit()
         for p in range(gate.smem_tiles):
             self.window.write(
                 self.shared.gate[p], out.d_gate, (self.head * self.plan.key_tiles + i) * gate.smem_tiles + p
             )
 
     def _write_keys(self, i: Array | int) -> None:
-        plgpu.commit_smem()
+        commit()
         for which, out in ((Q, self.out.dq), (K, self.out.dk)):
             out.write(self._gradient(i, which), self.window, self.head * self.plan.key_tiles + i, self.plan.key_tiles)

@@ -15,9 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import load_per_row, row_zeros, store_for_head
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy, Stage, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import part_of, partial_grads, summed
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, BackwardStep, Stages, StateGrads
@@ -29,6 +27,9 @@ from lax_linear.pallas_kernels.mosaic.linear.large_k import large_k_bwd_state
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, Run, token_output
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import load_per_row, row_zeros, store_for_head
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles
 from lax_linear.pallas_kernels.records import given, shaped
 
 _INVERSE = ("inverse",)

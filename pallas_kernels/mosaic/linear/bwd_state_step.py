@@ -28,7 +28,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage
+from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, warpgroup
+from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads
+from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import StepOperands
+from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
+from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, FROM_START, TO_END, Z_U
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.state import State
+from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, TokenOutput
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     diagonal,
     dot_rows,
     load_per_row,
@@ -38,17 +47,8 @@ from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
     where,
     widen,
 )
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage
-from lax_linear.pallas_kernels.mosaic.hopper.smem import Tiles, publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, results
-from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, warpgroup
-from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads
-from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import StepOperands
-from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
-from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, FROM_START, TO_END, Z_U
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.state import State
-from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, TokenOutput
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
 DV = 2  # `shared.tokens` has two slots of do, then dv; dk leaves through its last slot

@@ -14,7 +14,12 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import CHUNK, LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
+from lax_linear.pallas_kernels.mosaic.launch import TILE
+from lax_linear.pallas_kernels.mosaic.linear.gate import Activated, activated
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     columns,
     keep,
     load_per_column,
@@ -25,13 +30,8 @@ from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
     row_indices,
     rows,
 )
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles, tile_width
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import matmul
-from lax_linear.pallas_kernels.mosaic.launch import TILE
-from lax_linear.pallas_kernels.mosaic.linear.gate import Activated, activated
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import matmul
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, tile_width
 
 # Factors stay within e^±45, which leaves float32 room for what they multiply. Four clamped tokens just fit.
 _MAX_EXPONENT = -1.5 * MIN_LOG_DECAY

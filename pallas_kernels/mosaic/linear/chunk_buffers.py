@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import ROWS, Axis
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy, ProducerHooks, Stage
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import ProducerHooks, Stage
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, plgpu
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk
@@ -25,6 +23,9 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, TileRange
 from lax_linear.pallas_kernels.mosaic.linear.tuning import TUNING
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables, key_head
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import ROWS, Axis
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles
 
 # The buffers that copies fill.
 KEYS, PAIRWISE, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from lax_linear.pallas_kernels.chunks import CHUNK
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
+from lax_linear.pallas_kernels.mosaic.launch import Ref
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     ROWS,
     Axis,
     above,
@@ -19,8 +21,6 @@ from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
     upper,
     where,
 )
-from lax_linear.pallas_kernels.mosaic.launch import Ref
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 
 Q, K = 0, 1  # the rows of the norms
 DOCUMENT, BETA, GATE = range(3)  # the rows of the scalars; the last is a scalar gate's running sum in base 2

@@ -18,10 +18,6 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import below, lower, narrow, per_row, where, zeros
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, high_and_low, publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, results
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
@@ -30,6 +26,10 @@ from lax_linear.pallas_kernels.mosaic.linear.gate import TokenScalars, clamped, 
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables, chunk_window, key_head
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, copy_out, wait_for_arrivals
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import below, lower, narrow, per_row, where, zeros
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, commit, high_and_low, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given, shaped
 
 
@@ -83,8 +83,8 @@ def fwd_intra(
         "work": TileArray((1 + (plan.per_channel and plan.delta),)),
         "norms": plgpu.SMEM(given(outputs.norms).shape[2:], jnp.float32) if l2norm else None,
         "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
-        "loaded": plgpu.Barrier(num_arrivals=plan.key_tiles * (1 + needs_q)),
-        "gate_loaded": None if gate is None else plgpu.Barrier(num_arrivals=gate.smem_tiles),
+        "loaded": arrivals(plan.key_tiles * (1 + needs_q)),
+        "gate_loaded": None if gate is None else arrivals(gate.smem_tiles),
     }
     inputs = (q if needs_q else None, k, gate, scalars, varlen)
     grid = (plan.chunks, plan.heads)
@@ -109,7 +109,7 @@ def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace,
         if plan.delta or out.qk is not None:
             write_scalars(plan, fetch_scalars(scalars, varlen, chunk, head), shared.scalars)
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(varlen, window)
-        plgpu.barrier_wait(shared.loaded)
+        wait_for_arrivals(shared.loaded)
         qs, ks = ([] if a is None else [a[i] for i in range(plan.key_tiles)] for a in (shared.q, shared.k))
         if skipped := window.skipped(varlen):
             pl.when(skipped.any)(lambda: skipped.zero(qs + ks))
@@ -135,7 +135,7 @@ def _load_gate(gate: ChannelGate, shared: SimpleNamespace, window: ChunkWindow, 
 
 def _write_qk(qk: Array, shared: SimpleNamespace, out: Ref) -> None:
     publish((shared.work[0], qk))
-    plgpu.copy_smem_to_gmem(shared.work[0].plain, out)
+    copy_out(shared.work[0], out)
 
 
 def _channel_scores(
@@ -153,7 +153,7 @@ def _channel_scores(
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
         q, k, tile = shared.q[i], shared.k[i], head * plan.key_tiles + i
-        plgpu.barrier_wait(shared.gate_loaded)
+        wait_for_arrivals(shared.gate_loaded)
         g = clamped(channel_gate.activate(plan, gate, shared.gate, head, tile, valid).g)
         given(out.levels)[*here, i] = level = channel_gate.block_level(g)
         given(out.carry)[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
@@ -176,10 +176,10 @@ def _channel_scores(
             wait_for_stores()
             shared.work[1].store(k.wide() * from_start * per_row(factors.reading(factors.norm(K))))
         k.store(k.wide() * channel_gate.to_end(log_decay) * per_row(factors.writing(factors.norm(K))))
-        plgpu.commit_smem()
+        commit()
         for decayed, ref in ((q, out.q), (shared.work[1], out.k_read), (k, out.k_write)):
             if ref is not None:
-                plgpu.copy_smem_to_gmem(decayed.plain, ref.at[*here, i])
+                copy_out(decayed, ref.at[*here, i])
         return pairs
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
@@ -192,4 +192,4 @@ def _write_inverse(value: Array, shared: SimpleNamespace, out: Ref) -> None:
     wait_for_stores()
     publish(*high_and_low(buffers, value))
     for index, buffer in enumerate(buffers):
-        plgpu.copy_smem_to_gmem(buffer.plain, out.at[index])
+        copy_out(buffer, out.at[index])

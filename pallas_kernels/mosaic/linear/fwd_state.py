@@ -20,17 +20,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import COLUMNS, narrow, per_column, widen
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import (
-    Copy,
     Helpers,
     SkippedRows,
     Stage,
     pipeline_barriers,
     run_pipeline,
 )
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles, high_and_low, publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, results
 from lax_linear.pallas_kernels.mosaic.launch import launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import (
     TILES,
@@ -46,6 +42,10 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, TileRange, value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, Run, TokenOutput, token_output
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import COLUMNS, narrow, per_column, widen
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, high_and_low, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
 

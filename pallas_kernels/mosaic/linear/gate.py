@@ -9,7 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
+from lax_linear.pallas_kernels.mosaic.launch import Ref
+from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, DOCUMENT, GATE, Factors
+from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.varlen import VarlenTables
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     below,
     keep,
     load_per_column,
@@ -19,10 +23,6 @@ from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
     row_zeros,
     where,
 )
-from lax_linear.pallas_kernels.mosaic.launch import Ref
-from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, DOCUMENT, GATE, Factors
-from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.linear.varlen import VarlenTables
 from lax_linear.pallas_kernels.records import given
 
 

@@ -8,9 +8,6 @@ import dataclasses
 
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import per_row
-from lax_linear.pallas_kernels.mosaic.hopper.smem import publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, matmul
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import KeyInputs
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs, output_shapes
@@ -19,6 +16,9 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.split_sequence import AffineMap, map_shapes
 from lax_linear.pallas_kernels.mosaic.linear.state import State
 from lax_linear.pallas_kernels.mosaic.linear.varlen import TokenOutput, token_output
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import per_row
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul
+from lax_linear.pallas_kernels.mosaic.tiles.smem import publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
 

@@ -12,10 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import narrow
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy, Stage, pipeline_barriers, rendezvous, run_pipeline
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles, publish, wait_for_stores
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, rendezvous, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import (
     KEYS,
@@ -29,6 +26,10 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, TileRange, value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.tuning import TUNING
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, Run, TokenOutput
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import narrow
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, publish, wait_for_stores
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,17 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels import split_sequence
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import COLUMNS, load_per_row, load_tile, narrow, per_row, widen
-from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Copy, Stage, pipeline_barriers, run_pipeline
-from lax_linear.pallas_kernels.mosaic.hopper.smem import TileArray, Tiles, high_and_low, publish
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, StepOperands, count_slots
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import finish, start_reading, start_solving, start_writing
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, TileRange, value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.varlen import Run
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import COLUMNS, load_per_row, load_tile, narrow, per_row, widen
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, high_and_low, publish
 from lax_linear.pallas_kernels.records import shaped
 
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import COLUMNS, ROWS, load_tile, store_tile, where, zeros
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import COLUMNS, ROWS, load_tile, store_tile, where, zeros
 from lax_linear.pallas_kernels.split_sequence import leaves_half_idle
 
 State = list[Array]

@@ -12,7 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lax_linear.pallas_kernels.chunks import LEVELS
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
+from lax_linear.pallas_kernels.mosaic.launch import TILE, interpreted
+from lax_linear.pallas_kernels.mosaic.linear import ut_transform_ptx
+from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, Factors, Q
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     load_per_column,
     narrow,
     per_column,
@@ -20,11 +23,8 @@ from lax_linear.pallas_kernels.mosaic.hopper.fragments import (
     row_zeros,
     where,
 )
-from lax_linear.pallas_kernels.mosaic.hopper.smem import Tiles, publish
-from lax_linear.pallas_kernels.mosaic.hopper.wgmma import AsyncMatmul, matmul
-from lax_linear.pallas_kernels.mosaic.launch import TILE, interpreted
-from lax_linear.pallas_kernels.mosaic.linear import ut_transform_ptx
-from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, Factors, Q
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish
 from lax_linear.pallas_kernels.operands import L2NORM_EPS
 
 

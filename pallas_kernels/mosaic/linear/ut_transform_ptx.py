@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.hopper.inline_asm import (
+from lax_linear.pallas_kernels.mosaic.tiles.inline_asm import (
     OFFSETS,
     arith,
     assembly,

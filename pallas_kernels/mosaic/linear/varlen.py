@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 
 from lax_linear.pallas_kernels.chunks import CHUNK, ChunkTable, chunk_documents, chunk_table, split_chunks
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import SkippedRows
-from lax_linear.pallas_kernels.mosaic.hopper.smem import Tiles
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, plgpu
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given, shaped
 

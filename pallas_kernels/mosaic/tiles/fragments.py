@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lax_linear.pallas_kernels import compat
-from lax_linear.pallas_kernels.mosaic.hopper import ptx
-from lax_linear.pallas_kernels.mosaic.hopper.inline_asm import Pattern
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, interpreted, loop_zero, plgpu
+from lax_linear.pallas_kernels.mosaic.tiles import ptx
+from lax_linear.pallas_kernels.mosaic.tiles.inline_asm import Pattern
 
 
 def zeros() -> Array:

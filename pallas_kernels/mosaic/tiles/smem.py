@@ -6,13 +6,22 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from lax_linear.pallas_kernels.mosaic.hopper import ptx
-from lax_linear.pallas_kernels.mosaic.hopper.fragments import narrow, widen
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, interpreted, loop_zero, plgpu
+from lax_linear.pallas_kernels.mosaic.tiles import ptx
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import narrow, widen
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
+from lax_linear.pallas_kernels.target import Target
 
 _ROW_BYTES = 128  # of the widest swizzle
+_BESIDE_TILES = 7 * 1024
+
+
+def tiles_that_fit(target: Target, blocks: int = 1) -> int:
+    """In each of so many `blocks` on one multiprocessor, beside a few vectors."""
+    return (target.shared_memory // blocks - _BESIDE_TILES) // (TILE * _ROW_BYTES)
 
 
 def tile_width(dtype: Any) -> int:
@@ -32,7 +41,9 @@ class TileArray(NamedTuple):
             return plgpu.SMEM(shape, self.dtype)
         swizzle = plgpu.SwizzleTransform(_ROW_BYTES)
         views = (plgpu.TilingTransform((8, width)), swizzle), (swizzle,)
-        return plgpu.RefUnion(*(plgpu.SMEM(shape, self.dtype, transforms=view) for view in views))
+        return (getattr(pl, "RefUnion", None) or plgpu.RefUnion)(
+            *(plgpu.SMEM(shape, self.dtype, transforms=view) for view in views)
+        )
 
     def view(self, ref: Ref) -> "Tiles":
         return Tiles(self, (ref, ref), None) if interpreted() else Tiles(self, ref, ptx.address(ref[1]))
@@ -83,7 +94,7 @@ class Tiles:
         return widen(self.load())
 
     def store(self, value: Array) -> None:
-        """Tensor cores, copies and other warps see the value only after `plgpu.commit_smem`."""
+        """Tensor cores, copies and other warps see the value only after `commit`."""
         _store([(self, value)])
 
 
@@ -103,12 +114,24 @@ class Transposed(NamedTuple):
 def publish(*values: tuple[Tiles | Transposed, Array]) -> None:
     """Stores the values for tensor cores and copies to read."""
     _store(values)
-    plgpu.commit_smem()
+    commit()
+
+
+def commit() -> None:
+    """Shows this warpgroup's stores to tensor cores, copies and its other warps."""
+    plgpu.commit_smem() if on_hopper() else synchronize()
+
+
+def synchronize() -> None:
+    """Wait for the warpgroup's other warps."""
+    if not interpreted():
+        ptx.barrier()
 
 
 def wait_for_stores(*, but: int = 0) -> None:
     """Until the copies to global memory, but for that many of the latest, have read their tiles."""
-    plgpu.wait_smem_to_gmem(but, wait_read_only=True)
+    if on_hopper():
+        plgpu.wait_smem_to_gmem(but, wait_read_only=True)
 
 
 def high_and_low(tiles: Tiles | Sequence[Tiles], value: Array) -> list[tuple[Tiles, Array]]:

@@ -1,7 +1,7 @@
-"""Tensor-core products, tile traffic and masks, written as PTX.
+"""Tile traffic and masks, written as PTX.
 
-Pallas's own forms of these take about twice the instructions: it rebuilds a 64-bit descriptor for every product,
-clears accumulators by hand, puts two barriers around each store and compares indices for each element of a mask.
+Pallas's own forms of these take about twice the instructions: it puts two barriers around each store and compares
+indices for each element of a mask.
 
 Tiles in shared memory have 16-bit elements, in rows of 128 bytes with the widest swizzle.
 """
@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.hopper.inline_asm import (
-    ELEMENTS,
+from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, plgpu
+from lax_linear.pallas_kernels.mosaic.tiles.generation import before_hopper
+from lax_linear.pallas_kernels.mosaic.tiles.inline_asm import (
     OFFSETS,
     PAIRS,
     Pattern,
@@ -31,6 +32,7 @@ from lax_linear.pallas_kernels.mosaic.hopper.inline_asm import (
     llvm,
     mgpu,
     narrowed_pairs,
+    operand_list,
     packed_tile_of,
     pairs_of,
     scalar,
@@ -41,11 +43,8 @@ from lax_linear.pallas_kernels.mosaic.hopper.inline_asm import (
     value_type,
     vector,
 )
-from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, plgpu
 
-_SLICES = 4  # a product takes one instruction for each slice of 16 channels
-_DESCRIPTOR_HIGH = 0x40000040  # the 128-byte swizzle, and 1,024 bytes between groups of eight rows
-_DESCRIPTOR_TRANSPOSED = 0x400000
+SLICES = 4  # a product takes one instruction for each slice of 16 channels
 
 
 class Address(NamedTuple):
@@ -54,11 +53,6 @@ class Address(NamedTuple):
     traced: Array
     constant: int = 0
     transposed: bool = False  # between shared memory and registers
-
-
-class Operand(NamedTuple):
-    address: Address
-    summed_along_rows: bool
 
 
 def address(ref: Ref) -> Array:
@@ -72,56 +66,6 @@ def address(ref: Ref) -> Array:
     return plgpu.inline_mgpu(arg_types=(kind,), return_type=value_type(()))(emit)(ref)
 
 
-def start_products(terms: Sequence[tuple[Array | Operand, Operand]], dtype: Any, onto: Array | None) -> Array:
-    """Starts summing the products. Only `finish_products` may touch the result."""
-    kind = type_name(dtype)
-    given = [] if onto is None else [onto]
-    given += [a.address.traced if isinstance(a, Operand) else a for term in terms for a in term]
-
-    def emit(*values: Any) -> Any:
-        supplied, lines = iter(values), ["wgmma.fence.sync.aligned;"]
-        tied = [] if onto is None else elements_of(next(supplied))
-        inputs: list[Any] = []
-
-        def named(*registers: Any) -> list[str]:
-            inputs.extend(registers)
-            return [f"${ELEMENTS + len(tied) + n}" for n in range(len(inputs) - len(registers), len(inputs))]
-
-        def slices(operand: Array | Operand, descriptor: str) -> list[tuple[str, str]]:
-            """For each slice, the code that prepares the operand and how the product names it."""
-            value = next(supplied)
-            if not isinstance(operand, Operand):
-                pairs = named(*pairs_of(value))
-                return [("", _braces(pairs[4 * n : 4 * n + 4])) for n in range(_SLICES)]
-            (start,), across = named(value.registers.item()), operand.summed_along_rows
-            first = operand.address.constant // 16 + across * _DESCRIPTOR_TRANSPOSED
-            code = "bfe.u32 low, {}, 4, 14; add.u32 low, low, {}; mov.b64 {}, {{low, {}}};"
-            steps = (first + n * (128 if across else 2) for n in range(_SLICES))
-            return [(code.format(start, step, descriptor, _DESCRIPTOR_HIGH), descriptor) for step in steps]
-
-        adds = int(onto is not None)
-        for a, b in terms:
-            flags = ", ".join(str(int(x.summed_along_rows)) for x in (a, b) if isinstance(x, Operand))
-            for (left_code, left), (right_code, right) in zip(slices(a, "left"), slices(b, "right"), strict=True):
-                product = f"wgmma.mma_async.sync.aligned.m64n64k16.f32.{kind}.{kind} {_registers(0, ELEMENTS)}"
-                lines.append(f"{left_code} {right_code} {product}, {left}, {right}, {adds}, 1, 1, {flags};")
-                adds = 1
-        body = "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
-        return tile_of(assembly(f".reg .b32 low; .reg .b64 left, right;\n{body}", [f32()] * ELEMENTS, inputs, tied))
-
-    return inline(emit, given, value_type((TILE, TILE), jnp.float32))
-
-
-def finish_products(total: Array, *, later: int) -> Array:
-    """Waits until only the `later` most recent sums are in flight."""
-
-    def emit(value: Any) -> Any:
-        wait = f"wgmma.wait_group.sync.aligned {later};"
-        return tile_of(assembly(wait, [f32()] * ELEMENTS, [], tied=elements_of(value)))
-
-    return inline(emit, [total], value_type(total.shape, total.dtype))
-
-
 def load(source: Address, dtype: Any) -> Array:
     def emit(start: Any) -> Any:
         code = _each_slice(PAIRS, source, "ldmatrix{kind} {registers}, {place};", first=0)
@@ -132,14 +76,22 @@ def load(source: Address, dtype: Any) -> Array:
 
 def store(tiles: Sequence[tuple[Address, Array]]) -> None:
     """Writes once every warp has finished reading what was there."""
+    by_words = before_hopper()
 
     def emit(*values: Any) -> None:
         mgpu.warpgroup_barrier()
         for (destination, _), start, value in zip(tiles, values[::2], values[1::2], strict=True):
+            if by_words:
+                _store_words(destination, start, pairs_of(value))
+                continue
             code = _each_slice(0, destination, "stmatrix{kind} {place}, {registers};", first=2)
             assembly(code, [], [start.registers.item(), _row_start(destination), *pairs_of(value)])
 
     inline(emit, [a for destination, value in tiles for a in (destination.traced, value)], None)
+
+
+def barrier() -> None:
+    inline(mgpu.warpgroup_barrier, [], None)
 
 
 def narrow(tile: Array, dtype: Any) -> Array:
@@ -177,7 +129,11 @@ def row_indices() -> Array:
 
 def ones_before(stop: Array, dtype: Any) -> Array:
     """Compares two elements at a time, as 16-bit floats."""
-    kind = f"{type_name(dtype)}x2"
+    compared = jnp.float16 if before_hopper() else dtype
+    kind = f"{type_name(compared)}x2"
+    compare = f"set.lt.{kind}.{kind} $0, $1, $2;"
+    if compared != dtype:
+        compare = "set.lt.u32.f16x2 $0, $1, $2; and.b32 $0, $0, 0x3f803f80;"  # two ones in bfloat16
 
     def emit(limits: Any) -> Any:
         column = first_element(scalar(thread_index()))[1].registers.item()
@@ -185,8 +141,8 @@ def ones_before(stop: Array, dtype: Any) -> Array:
         stops = [assembly(code, [i32()], [vector.extract(x, [], [0]), column])[0] for x in limits.registers.flat]
         words = []
         for down, right in OFFSETS[::2]:
-            neighbours = mgpu.c(np.array([right, right + 1], dtype).view(np.int32).item(), i32())
-            words += assembly(f"set.lt.{kind}.{kind} $0, $1, $2;", [i32()], [neighbours, stops[down // 8]])
+            neighbours = mgpu.c(np.array([right, right + 1], compared).view(np.int32).item(), i32())
+            words += assembly(compare, [i32()], [neighbours, stops[down // 8]])
         return packed_tile_of(words, dtype)
 
     return inline(emit, [stop], value_type((TILE, TILE), dtype))
@@ -209,6 +165,22 @@ def diagonal(tile: Array) -> Array:
     return inline(emit, [tile], value_type((TILE,), jnp.float32))
 
 
+def _store_words(tile: Address, start: Any, pairs: Sequence[Any]) -> None:
+    """`stmatrix` by hand. A thread's pair is in row `lane // 4` of a square of 8×8, which `movmatrix` transposes."""
+    thread = scalar(mgpu.thread_idx()) & 127
+    warp, row = thread // 32, (thread & 31) // 4
+    first = row * 128 + ((warp * 2) ^ row) * 16 if tile.transposed else (warp * 16 + row) * 128 + row * 16
+    lines = [".reg .b32 at, word;"]
+    for n, (block, half) in enumerate(np.ndindex(8, 2)):
+        across, down = (half, block) if tile.transposed else (block, half)
+        move = "movmatrix.sync.aligned.m8n8.trans.b16" if tile.transposed else "mov.b32"
+        lines.append(f"{move} word, ${n + 1}; xor.b32 at, $0, {16 * across};")
+        lines.append(f"st.shared.b32 [at + {tile.constant + 8 * 128 * down}], word;")
+    assembly(
+        "\n".join([*lines, "bar.warp.sync -1;"]), [], [(start + first + (thread & 3) * 4).registers.item(), *pairs]
+    )
+
+
 def _row_start(tile: Address) -> Any:
     """The offset of the 16 bytes of a tile's first slice that this thread names."""
     thread = scalar(mgpu.thread_idx()) & 127
@@ -223,17 +195,9 @@ def _row_start(tile: Address) -> Any:
 def _each_slice(outputs: int, tile: Address, instruction: str, *, first: int) -> str:
     """The instruction's first two inputs are the tile's address and `_row_start`; its registers start at `first`."""
     kind, lines = f".sync.aligned.m8n8.x4{'.trans' * tile.transposed}.shared.b16", [".reg .b32 at;"]
-    for n in range(_SLICES):
+    for n in range(SLICES):
         across, down = (0, 16 * 128 * n) if tile.transposed else (32 * n, 0)
-        place, registers = f"[at + {tile.constant + down}]", _registers(first + 4 * n, 4)
+        place, registers = f"[at + {tile.constant + down}]", operand_list(first + 4 * n, 4)
         lines.append(f"xor.b32 at, ${outputs + 1}, {across}; add.u32 at, at, ${outputs};")
         lines.append(instruction.format(kind=kind, place=place, registers=registers))
     return "\n".join(lines)
-
-
-def _registers(first: int, count: int) -> str:
-    return _braces([f"${n}" for n in range(first, first + count)])
-
-
-def _braces(names: Sequence[str]) -> str:
-    return "{" + ", ".join(names) + "}"

@@ -25,7 +25,7 @@ def assembly(code: str, outputs: Sequence[Any], inputs: Sequence[Any], tied: Seq
     """Operands are numbered outputs first, then the `tied` values that they start from, then inputs."""
 
     def kind(of: Any) -> str:
-        return "f" if of == f32() else "r"
+        return {"f32": "f", "i64": "l", "i1": "b"}.get(str(of), "r")
 
     constraints = [f"={kind(t)}" for t in outputs] + [*map(str, range(len(tied)))] + [kind(a.type) for a in inputs]
     collective = ".sync" in code
@@ -39,6 +39,10 @@ def assembly(code: str, outputs: Sequence[Any], inputs: Sequence[Any], tied: Seq
         convergent=collective,
     )
     return [llvm.extractvalue(t, result, [n]) for n, t in enumerate(outputs)] if len(outputs) > 1 else [result]
+
+
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
 
 
 def inline(emit: Callable[..., Any], arguments: Sequence[Array], result: Any) -> Any:

@@ -1,0 +1,15 @@
+"""Which instructions the target has. The interpreter stands in for Hopper unless it is given another capability."""
+
+from lax_linear.pallas_kernels.target import Target, current_target
+
+_HOPPER = (9, 0)
+
+
+def on_hopper(target: Target | None = None) -> bool:
+    """Whether products are wgmma and copies TMA. All other GPUs take `mma.sync` and `cp.async`."""
+    return ((target or current_target()).capability or _HOPPER) == _HOPPER
+
+
+def before_hopper() -> bool:
+    """Ampere and Ada lack `stmatrix` and comparisons of bfloat16."""
+    return (current_target().capability or _HOPPER) < _HOPPER
