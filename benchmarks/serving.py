@@ -7,6 +7,7 @@ Several copies may run side by side if their models fit: they compile together, 
 import argparse
 import fcntl
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -74,25 +75,34 @@ def serve(engine: models.Engine, work: Workload) -> dict[str, Any]:
     }
 
 
-def busy(engine: models.Engine, work: Workload) -> dict[str, Any]:
-    """The share of the time that a kernel or a copy runs, over some steps after the slots have filled."""
+def busy(engine: models.Engine, model: models.CausalLM, work: Workload) -> dict[str, Any]:
+    """The share of the time that a kernel or a copy runs, over some steps after the slots have filled.
+
+    The profiler slows the host, so the same steps are timed once more without it.
+    """
 
     def steps() -> None:
         for _ in range(PROFILED_STEPS):
             engine.step()
 
-    requests = work.add_to(engine)
-    steps()
-    events = gpu_events(steps)
-    for request in requests:
-        engine.cancel(request)
+    def observed(instrument: Callable[[Callable[[], None]], Any]) -> Any:
+        engine.set_model(model)  # which forgets the prompts
+        requests = work.add_to(engine)
+        steps()
+        result = instrument(steps)
+        for request in requests:
+            engine.cancel(request)
+        return result
+
+    total, events = observed(seconds), observed(gpu_events)
     if not events:
         return {}
-    starts, ends = np.array(sorted((event.start_ns, event.end_ns) for event in events)).T
+    starts, ends = np.array(sorted((event.start_ns, event.end_ns) for event in events)).T / 1e9
     reached = np.maximum.accumulate(ends)
-    idle = np.maximum(starts[1:] - reached[:-1], 0).sum()
+    profiled = reached[-1] - starts[0]
+    working = profiled - np.maximum(starts[1:] - reached[:-1], 0).sum()
     per_step = {name: round(ms / PROFILED_STEPS, 4) for name, ms in list(by_kernel(events).items())[:40]}
-    return {"busy": round(1 - idle / (reached[-1] - starts[0]), 3), "kernels": per_step}
+    return {"busy": round(working / total, 3), "busy_while_profiled": round(working / profiled, 3), "kernels": per_step}
 
 
 def first_tokens(engine: models.Engine, work: Workload, vocab: int) -> dict[str, Any]:
@@ -174,13 +184,14 @@ def measure(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]
         if "serve" in jobs:
             yield {"job": "first-token", **first_tokens(engines["serve"], work, config.vocab_size)}
             yield {"job": "serve", **serve(engines["serve"], work)}
-            engines["serve"].set_model(model)  # which forgets the prompts
-            yield {"job": "profile", **busy(engines["serve"], work)}
+            yield {"job": "profile", **busy(engines["serve"], model, work)}
         if batches:
             yield {"job": "generate", **in_batches(model, batches)}
 
 
 def main() -> None:
+    # Otherwise XLA launches kernel by kernel while it is profiled.
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_enable_command_buffers_during_profiling=true"
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=shapes.SHAPES, default=["qwen3.5-35b-a3b", "qwen3.5-27b"])
     jobs = ["serve", "verify", "generate"]

@@ -33,9 +33,11 @@ def inline_reference(*, writes: bool) -> Any:
 
 # XLA refuses options whose names it does not know.
 _KNOWS_OPTIONS = (0, 11, 2) <= JAX_VERSION < (0, 13)
-_FOR_ONE_ROW: dict[str, Any] = {
-    # The whole loop is one CUDA graph, in which small kernels that do not need each other run at once.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
+_ONE_GRAPH: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+}
+_FOR_ONE_ROW: dict[str, Any] = _ONE_GRAPH | {
+    # Small kernels that do not need each other run at once.
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     # That pass would store the elementwise product of the row and a small matrix.
     "xla_disable_hlo_passes": "dot-strength-reduction",
@@ -45,6 +47,11 @@ _FOR_ONE_ROW: dict[str, Any] = {
 def library_products() -> dict[str, Any]:
     """XLA's options that leave products to cuBLAS, without first compiling and timing kernels of its own."""
     return {"xla_gpu_enable_triton_gemm": False} if _KNOWS_OPTIONS else {}
+
+
+def branches_on_device() -> dict[str, Any]:
+    """XLA's options that put branches and loops into the CUDA graph. Outside it, the host waits for each condition."""
+    return _ONE_GRAPH if _KNOWS_OPTIONS else {}
 
 
 def decoding_options(batch: int, stacked: bool = False) -> dict[str, Any]:

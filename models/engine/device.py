@@ -12,6 +12,7 @@ from jax import Array
 from lax_linear._ops.softmax.paged import Pages
 from lax_linear.models.engine import state, steps
 from lax_linear.models.engine.layers import Layout
+from lax_linear.models.engine.parcel import Parcel, taking_parcel
 from lax_linear.models.engine.placement import Placement
 from lax_linear.models.engine.requests import Request
 from lax_linear.models.engine.sizes import Sizes
@@ -77,28 +78,29 @@ class Device:
             return jax.jit(empty)(self._weights)
 
     def start(self, request: Request, source: Source) -> None:
-        arguments = self._snapshots, jax.tree.map(np.int32, source), self._row(request), self._empty
+        arguments = self._snapshots, self._empty, Parcel.of(jax.tree.map(np.int32, source), self._row(request))
         self._memory, self._rows = self._programs["start"](self._memory, self._rows, *arguments)
 
     def save(self, slot: int, snapshot: int) -> None:
-        self._snapshots = self._programs["save"](self._snapshots, self._memory, np.int32(slot), np.int32(snapshot))
+        places = Parcel.of(np.int32(slot), np.int32(snapshot))
+        self._snapshots = self._programs["save"](self._snapshots, self._memory, places)
 
     def prefill(self, ids: np.ndarray, layout: Layout) -> Array:
-        self._memory, before = self._programs[ids.shape[1]](self._weights, self._memory, ids, layout)
+        self._memory, before = self._programs[ids.shape[1]](self._weights, self._memory, Parcel.of(ids, layout))
         return before
 
     def score(self, before: Array, places: np.ndarray, ids: np.ndarray) -> Tokens:
         padded = (np.pad(a, (0, SCORED_TOKENS - len(a))).astype(np.int32) for a in (places, ids))
-        return _on_its_way(self._programs["score"](self._weights, before, *padded))
+        return _on_its_way(self._programs["score"](self._weights, before, Parcel.of(*padded)))
 
     def choose(self, active: np.ndarray) -> Tokens:
-        self._rows, tokens = self._programs["choose"](self._weights, self._rows, self._memory.hidden, active)
+        self._rows, tokens = self._programs["choose"](self._weights, self._rows, self._memory.hidden, Parcel.of(active))
         return _on_its_way(tokens)
 
     def advance(self, tables: np.ndarray, active: np.ndarray) -> Tokens | None:
         """Only speculation gives tokens here."""
         self._memory, self._rows, *tokens = self._programs["advance"](
-            self._weights, self._memory, self._rows, tables, active
+            self._weights, self._memory, self._rows, Parcel.of(tables, active)
         )
         return _on_its_way(*tokens) if tokens else None
 
@@ -118,39 +120,40 @@ class Device:
         def ints(*shape: int) -> Any:
             return np.zeros(shape, np.int32)
 
-        def lowered(fn: Any, donated: Any, results: Any, *arguments: Any, **static: Any) -> Any:
+        def lowered(fn: Any, donated: Any, results: Any, *arguments: Any, sent: tuple) -> Any:
             def shape(a: Any) -> Any:
                 return jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding if isinstance(a, Array) else whole)
 
-            jitted = jax.jit(fn, donate_argnames=donated, out_shardings=results, static_argnames=tuple(static))
-            return jitted.lower(*jax.tree.map(shape, arguments), **static)
+            jitted = jax.jit(taking_parcel(fn), donate_argnums=donated, out_shardings=results)
+            return jitted.lower(*jax.tree.map(shape, (*arguments, Parcel.of(*sent))))
 
         active, width = np.zeros(sizes.slots, bool), sizes.pages_for(sizes.max_length)
         before = jax.ShapeDtypeStruct((most, memory.hidden.shape[1]), memory.hidden.dtype)
-        both, source = ("memory", "rows"), Source(*[ints()] * 4)
+        saved, request = self._snapshots, (Source(*[ints()] * 4), self._blank)
+        prefill = functools.partial(steps.prefill, width=most)
         advance, results = (steps.advance, (kept, whole))
         if sizes.step_tokens > 1:
             advance, results = steps.speculate, (kept, whole, whole)  # type: ignore[assignment]
         with self._placement.context():
             programs: dict[Any, Any] = {
-                "start": lowered(
-                    state.start, both, (kept, whole), memory, rows, self._snapshots, source, self._blank, self._empty
+                "start": lowered(state.start, (0, 1), (kept, whole), memory, rows, saved, self._empty, sent=request),
+                "score": lowered(steps.score, (), whole, weights, before, sent=(ints(SCORED_TOKENS),) * 2),
+                "choose": lowered(steps.choose, 1, whole, weights, rows, memory.hidden, sent=(active,)),
+                "advance": lowered(
+                    advance, (1, 2), results, weights, memory, rows, sent=(ints(sizes.slots, width), active)
                 ),
-                "score": lowered(steps.score, (), whole, weights, before, *[ints(SCORED_TOKENS)] * 2),
-                "choose": lowered(steps.choose, "rows", whole, weights, rows, memory.hidden, active),
-                "advance": lowered(advance, both, results, weights, memory, rows, ints(sizes.slots, width), active),
             }
             if sizes.snapshots:
-                saved = self._snapshots
-                programs["save"] = lowered(state.save, "snapshots", _shardings(saved), saved, memory, ints(), ints())
+                programs["save"] = lowered(state.save, 0, _shardings(saved), saved, memory, sent=(ints(), ints()))
             for size, count in sizes.chunks.items():
                 chunk = ints(1, size), Layout(Pages(ints(count, width), ints(1, size), ints(count + 1)), ints(count))
-                programs[size] = lowered(steps.prefill, "memory", (kept, whole), weights, memory, *chunk, width=most)
+                programs[size] = lowered(prefill, 1, (kept, whole), weights, memory, sent=chunk)
             on_nvidia = current_target().capability
 
         def compiled(name: Any) -> Any:
             tokens = sizes.slots if name in ("choose", "advance") else most
-            return programs[name].compile(compat.decoding_options(tokens, stacked=True) if on_nvidia else None)
+            options = compat.decoding_options(tokens, stacked=True) | compat.branches_on_device()
+            return programs[name].compile(options if on_nvidia else None)
 
         with ThreadPoolExecutor() as threads:
             self._programs = dict(zip(programs, threads.map(compiled, programs), strict=True))

@@ -173,7 +173,7 @@ class Scheduler:
         if choosing:
             due.append(Result(self._device.choose(self._mask(choosing)), [(run, run.slot) for run in choosing]))
         if any((speculates and run.replying) or len(run.request.tokens) + 1 < run.request.limit for run in runs):
-            tokens = self._device.advance(self._tables.copy(), self._mask(runs))
+            tokens = self._device.advance(self._tables, self._mask(runs))
             if tokens is not None:
                 self._under_way.append(Result(tokens, [(run, run.slot) for run in runs]))
         for run in choosing:

@@ -99,7 +99,7 @@ def without_pages(memory: Memory) -> Memory:
 
 
 def start(
-    memory: Memory, rows: Rows, snapshots: Memory, source: Source, row: Rows, empty: Memory | None
+    memory: Memory, rows: Rows, snapshots: Memory, empty: Memory | None, source: Source, row: Rows
 ) -> tuple[Memory, Rows]:
     """Give a slot to a request. Nothing of its last owner stays. `empty` is a row to start from, if not zeros."""
 
