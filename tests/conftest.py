@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 
 from tests import gpu_record, support
 
+gc.set_threshold(100_000)  # Tracing makes many short-lived objects.
 jax.config.update("jax_num_cpu_devices", 4)  # for the meshes of tests/sharding
 
 ON_GPU = jax.default_backend() == "gpu"
