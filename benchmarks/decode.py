@@ -7,6 +7,7 @@ Kernels are timed inside one compiled loop, so that dispatch does not count. Eac
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ import lax_linear as ll
 from benchmarks.timing import kernel_milliseconds, milliseconds, side_by_side, write_results
 from benchmarks.training_cases import FULL, model_config
 from lax_linear import models
+from lax_linear._ops.backends import BACKENDS, is_kernel
 from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.step import HELD_UPDATES, delta_step, nothing_held
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
@@ -30,9 +32,16 @@ BYTES_PER_SECOND = 3.0e12  # what an H100 80GB HBM3 sustains
 NEW_TOKENS = 512
 
 MODEL = model_config("gdn", FULL)
-KINDS = ("generate", "decode", "fused step", "snapshots", "verify + commit")
+KINDS = ("generate", "decode", "fused step", "fused step of 48 heads", "snapshots", "verify + commit")
 
 Timer = Callable[[], dict[str, Any]]
+
+
+class Row(NamedTuple):
+    what: str
+    op: str
+    batch: int
+    implementation: str | None = None
 
 
 class Case(NamedTuple):
@@ -49,8 +58,8 @@ def normal(*shape: int, dtype: Any = jnp.bfloat16) -> Array:
 
 
 @functools.cache
-def random_pool(slots: int) -> Array:
-    return jax.random.normal(jax.random.key(0), (slots, HEADS, DIM, DIM))
+def random_pool(slots: int, heads: int = HEADS) -> Array:
+    return jax.random.normal(jax.random.key(0), (slots, heads, DIM, DIM))
 
 
 def pool_case(kind: str, op: str, batch: int, layout: str = "kv") -> Case:
@@ -71,13 +80,13 @@ def pool_case(kind: str, op: str, batch: int, layout: str = "kv") -> Case:
     return Case(step, x, random_pool(table.size))
 
 
-def fused_case(op: str, batch: int) -> Case:
+def fused_case(op: str, batch: int, heads: int = HEADS) -> Case:
     """With a convolution of width 4 and the gated norm."""
-    channels, gate = (2 * KEY_HEADS + HEADS) * DIM, (HEADS, DIM) if op == "kda" else (HEADS,)
-    columns = [Columns(normal(batch, width)) for width in (channels, int(np.prod(gate)), HEADS, HEADS * DIM)]
-    decay = normal(HEADS, dtype=np.float32), normal(*gate, dtype=np.float32) - 4
+    channels, gate = (2 * KEY_HEADS + heads) * DIM, (heads, DIM) if op == "kda" else (heads,)
+    columns = [Columns(normal(batch, width)) for width in (channels, int(np.prod(gate)), heads, heads * DIM)]
+    decay = normal(heads, dtype=np.float32), normal(*gate, dtype=np.float32) - 4
     x = StepInputs(*columns, None, normal(4, channels), None, *decay, normal(DIM))
-    state = random_pool(batch)
+    state = random_pool(batch, heads)
     memory = StepMemory(state, nothing_held(state.shape, KEY_HEADS), normal(batch, 3, channels))
     return Case(
         lambda implementation, x, memory: delta_step(x, memory, StepOptions(1e-6), implementation),
@@ -92,7 +101,7 @@ def repeated(case: Case, implementation: str, x: Any, memory: Any) -> tuple[Arra
         return case.step(implementation, x, carry[1])
 
     o = jnp.zeros_like(jax.eval_shape(functools.partial(case.step, implementation), x, memory)[0])
-    return lax.fori_loop(0, STEPS, again, (o, memory), unroll=4 if implementation == "triton" else 1)
+    return lax.fori_loop(0, STEPS, again, (o, memory), unroll=4 if is_kernel(implementation) else 1)
 
 
 def microseconds(loop: Callable[..., Any], case: Case) -> dict[str, float]:
@@ -108,9 +117,10 @@ def microseconds(loop: Callable[..., Any], case: Case) -> dict[str, float]:
     return {name: round(time * 1e3 / STEPS, 1) for name, time in times.items()}
 
 
-def kernel_timer(make: Callable[[], Case], check: bool) -> Timer:
+def kernel_timer(make: Callable[[], Case], implementation: str, check: bool) -> Timer:
     case, record = make(), {}
-    loop = jax.jit(functools.partial(repeated, case, "triton"), donate_argnums=1).lower(case.x, case.memory).compile()
+    loop = jax.jit(functools.partial(repeated, case, implementation), donate_argnums=1)
+    loop = loop.lower(case.x, case.memory).compile()
     if check:
 
         @jax.jit
@@ -159,10 +169,10 @@ def random_model() -> models.CausalLM:
     return models.CausalLM(MODEL, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
 
 
-def jobs(kinds: list[str], profile: bool) -> dict[tuple[str, str, int], Callable[[], Timer]]:
-    """By (what, op, batch): functions that compile and check, and return the function that times."""
-    found: dict[tuple[str, str, int], Callable[[], Timer]] = {
-        ("generate", "gdn", batch): functools.partial(generation_timer, random_model(), batch, contexts, profile)
+def jobs(kinds: list[str], profile: bool) -> dict[Row, Callable[[], Timer]]:
+    """By row: functions that compile and check, and return the function that times."""
+    found = {
+        Row("generate", "gdn", batch): functools.partial(generation_timer, random_model(), batch, contexts, profile)
         for batch, contexts in ((1, (1024, 65536)), (64, (32,)))
         if "generate" in kinds
     }
@@ -171,11 +181,12 @@ def jobs(kinds: list[str], profile: bool) -> dict[tuple[str, str, int], Callable
             cases = {"decode": functools.partial(pool_case, "decode"), "fused step": fused_case}
             if batch == 64:
                 cases |= {kind: functools.partial(pool_case, kind) for kind in ("snapshots", "verify + commit")}
-            for what, case in cases.items():
-                found[what, op, batch] = functools.partial(
-                    kernel_timer, functools.partial(case, op, batch), batch == 64
-                )
-    return {key: job for key, job in found.items() if key[0] in kinds}
+            if (op, batch) == ("gdn", 1):  # Qwen3.5-27B's
+                cases["fused step of 48 heads"] = functools.partial(fused_case, heads=48)
+            for (what, case), name in itertools.product(cases.items(), BACKENDS["decode"]):
+                make = functools.partial(case, op, batch)
+                found[Row(what, op, batch, name)] = functools.partial(kernel_timer, make, name, batch == 64)
+    return {key: job for key, job in found.items() if key.what in kinds}
 
 
 def main() -> None:
@@ -184,9 +195,9 @@ def main() -> None:
     parser.add_argument("--only", choices=KINDS, action="append", help="may be repeated")
     parser.add_argument("--profile", action="store_true", help="also record each kernel's time in `generate`")
     arguments, results = parser.parse_args(), []
-    for (what, op, batch), timer in side_by_side(jobs(arguments.only or list(KINDS), arguments.profile)).items():
+    for row, timer in side_by_side(jobs(arguments.only or list(KINDS), arguments.profile)).items():
         measured = {"failed": repr(timer)[:500]} if isinstance(timer, Exception) else timer()
-        results.append({"what": what, "op": op, "batch": batch, **measured})
+        results.append(row._asdict() | measured)
         print(results[-1], flush=True)
     write_results(arguments.out, results)
     if any("failed" in result for result in results):

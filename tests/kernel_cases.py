@@ -223,6 +223,7 @@ CASES = {
         accepted=[1, 4],
     ),
     "fused-step-gdn": fused_steps(models.GatedDeltaNet, num_heads=2, num_v_heads=4, head_dim=128),
+    "fused-step-many": fused_steps(models.GatedDeltaNet, num_heads=24, num_v_heads=72, head_dim=128),
     "fused-step-kda": fused_steps(models.KimiDeltaAttention, "mask", num_heads=2, head_dim=24, conv_bias=True),
     "conv": conv("bfloat16", 1024, "segment_ids", activation="silu"),
     "conv-ragged": conv("float32", 200, "mask"),
@@ -247,4 +248,9 @@ CASES = {
     "paged-decoding": paged([(0, 0), (63, 64), (2900, 2901)], (24, 4), (256, 256)),
     "paged-packed": paged([(500, 700), (0, 5)], (8, 2), (128, 128), 256),
     "paged-window": paged([(0, 3), (700, 740)], (3, 1), (64, 64), window=200, sinks=3, softcap=5.0, start=1),
+}
+CASES |= {
+    f"mosaic-{name}": case._replace(implementation="mosaic")
+    for name, case in CASES.items()
+    if name.startswith(("decode", "fused-step"))
 }

@@ -24,6 +24,7 @@ def checks(monkeypatch):
     """Treat this machine's device as an unproven GPU, and list the checks that run."""
     ran, check = [], selfcheck.check
     monkeypatch.setattr(dispatch, "current_target", lambda: Target("gpu", "NVIDIA L4", (8, 9)))
+    monkeypatch.setitem(dispatch.BACKENDS, "decode", {"triton": dispatch.BACKENDS["decode"]["triton"]})
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(selfcheck, "unproven_device", lambda target: jax.devices()[0])
     monkeypatch.setattr(selfcheck, "check", lambda *args: ran.append(args[:2]) or check(*args))
@@ -109,10 +110,10 @@ def test_only_cards_and_versions_that_the_suite_has_not_passed_on_are_checked(mo
         assert selfcheck.unproven_device(Target("gpu", device.device_kind, (9, 0))) == checked
 
 
-def test_a_gpu_older_than_ampere_takes_the_xla_path(monkeypatch):
+def test_a_gpu_older_than_turing_takes_the_xla_path(monkeypatch):
     monkeypatch.setattr(dispatch, "_warned", set())
     x, pool = problem()
-    with pretend_device("Tesla T4"), pytest.warns(RuntimeWarning, match="older than Ampere"):
+    with pretend_device("Tesla V100"), pytest.warns(RuntimeWarning, match="older than Ampere"):
         assert not runs_kernel(lambda: ll.decode(**x, state=pool))
 
 

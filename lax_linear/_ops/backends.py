@@ -40,8 +40,14 @@ BACKENDS: dict[str, dict[str, Backend]] = {
         "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay",)),
         "triton": Backend("pallas_kernels.triton.linear.driver"),
     },
-    "decode": {"triton": Backend("pallas_kernels.triton.decode.tokens")},
-    "decode_step": {"triton": Backend("pallas_kernels.triton.decode.step")},
+    "decode": {
+        "triton": Backend("pallas_kernels.triton.decode.tokens"),
+        "mosaic": Backend("pallas_kernels.mosaic.decode.tokens", ("read_key",)),
+    },
+    "decode_step": {
+        "triton": Backend("pallas_kernels.triton.decode.step"),
+        "mosaic": Backend("pallas_kernels.mosaic.decode.step"),
+    },
     "causal_conv1d": {"triton": Backend("pallas_kernels.triton.conv")},
     "prompt_conv": {"mosaic": Backend("pallas_kernels.mosaic.conv")},
     "rms_norm": {"triton": Backend("pallas_kernels.triton.norm")},

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels import compat
 from lax_linear.pallas_kernels.launching import grid_indices, run_once
@@ -86,6 +87,7 @@ def launch(
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
     sources = {target: source for source, target in (aliases or {}).items()}
+    fresh = [leaf for leaf in range(len(shapes)) if leaf not in sources]
     buffers = {key: spec for key, spec in shared.items() if isinstance(spec, Buffer)}
     allocations = shared | {key: spec.allocation() for key, spec in buffers.items()}
 
@@ -96,12 +98,18 @@ def launch(
         kernel(jax.tree.unflatten(input_tree, refs[: len(arrays)]), outs, SimpleNamespace(**named), *ids)
 
     def every_output(operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        fresh = iter(results)
-        return [operands[sources[leaf]] if leaf in sources else next(fresh) for leaf in range(len(shapes))]
+        return [operands[sources[n]] if n in sources else results[fresh.index(n)] for n in range(len(shapes))]
 
+    # With `jax.new_ref` an effect would escape, which custom derivatives and `vmap` cannot handle.
+    @jax.custom_batching.sequential_vmap
     def in_place(*operands: Array) -> list[Array]:
-        refs = [jax.new_ref(a) if leaf in sources.values() else a for leaf, a in enumerate(operands)]
-        return [jax.freeze(a) if leaf in sources else a for leaf, a in enumerate(every_output(refs, call(*refs)))]
+        def run(outs: list[Ref]) -> None:
+            written = {source: outs[leaf] for leaf, source in sources.items()}
+            results = call(*(written.get(leaf, a) for leaf, a in enumerate(operands)))
+            for leaf, result in zip(fresh, results, strict=True):
+                outs[leaf][...] = result
+
+        return pl.run_state(run)(every_output(operands, [jnp.zeros(shapes[n].shape, shapes[n].dtype) for n in fresh]))
 
     # With several warpgroups the scratch of reductions across warps would be shared, so those kernels have none.
     params = plgpu.CompilerParams(
@@ -111,7 +119,7 @@ def launch(
     )
     call = plgpu.kernel(
         body,
-        out_type=[shape for leaf, shape in enumerate(shapes) if leaf not in sources],
+        out_type=[shapes[leaf] for leaf in fresh],
         scratch_types={key: spec for key, spec in allocations.items() if spec is not None},
         compiler_params=params,
         grid=(math.prod(grid),),
@@ -121,7 +129,7 @@ def launch(
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreted() else None,
     )
-    return jax.tree.unflatten(output_tree, run_once(in_place, arrays))
+    return jax.tree.unflatten(output_tree, run_once(in_place if sources else call, arrays))
 
 
 def interpreted() -> bool:

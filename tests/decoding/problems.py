@@ -8,11 +8,22 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from lax_linear._ops.decoding.step import nothing_held
+from lax_linear.pallas_kernels import compat
+from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory
+from tests.conftest import ON_GPU
 from tests.linear.problems import make_inputs
 from tests.support import runs_kernel
 
-every_implementation = pytest.mark.parametrize("implementation", ["reference", "xla", "triton"])
-fast_implementations = pytest.mark.parametrize("implementation", ["xla", "triton"])
+KERNELS = ("triton", "mosaic")
+needs_mosaic = pytest.mark.skipif(not compat.MOSAIC_SUPPORTED, reason="the Mosaic kernels do not support this JAX")
+TRITON = pytest.param("triton", marks=pytest.mark.skipif(not compat.pallas_backend("triton"), reason="needs Triton"))
+MOSAIC = pytest.param("mosaic", marks=needs_mosaic)
+# Where CI has no time to interpret both.
+MOSAIC_AT_LEISURE = MOSAIC if ON_GPU else pytest.param("mosaic", marks=[needs_mosaic, pytest.mark.exhaustive])
+
+every_implementation = pytest.mark.parametrize("implementation", ["reference", "xla", TRITON, MOSAIC])
+fast_implementations = pytest.mark.parametrize("implementation", ["xla", TRITON, MOSAIC_AT_LEISURE])
 
 _STATIC = ("implementation", "qk_l2norm", "state_layout")
 
@@ -37,11 +48,27 @@ def tokens(x, rows=slice(None), times=slice(None)):
 _JITTED = {op: jax.jit(op, static_argnames=_STATIC) for op in (ll.decode, ll.verify)}
 
 
+def step_problem(shape, per_channel=False, dtype="float32"):
+    """The fused step's inputs and memory for (B, H, HV, K, V). All projections lie in one array."""
+    batch, key_heads, heads, key_dim, value_dim = shape
+    random, channels = np.random.default_rng(0), 2 * key_heads * key_dim + heads * value_dim
+
+    def normal(*shape, dtype=dtype):
+        return jax.numpy.asarray(random.standard_normal(shape), dtype)
+
+    dt_bias = normal(heads, *[key_dim] * per_channel, dtype="float32") - 3
+    *starts, width = np.cumsum([0, channels, dt_bias.size, heads, heads * value_dim]).tolist()
+    projected, state = normal(batch, width), normal(batch, heads, key_dim, value_dim, dtype="float32")
+    parameters = normal(4, channels), normal(channels), normal(heads, dtype="float32"), dt_bias, normal(value_dim)
+    x = StepInputs(*(Columns(projected, start) for start in starts), None, *parameters)
+    return x, StepMemory(state, nothing_held(state.shape, key_heads), normal(batch, 3, channels))
+
+
 def _call(op, implementation, x, pool, **options):
     static = {name: options.pop(name) for name in _STATIC if name in options}
     arrays = x | {"state": pool} | {name: np.asarray(value) for name, value in options.items()}
     call = functools.partial(_JITTED[op], implementation=implementation, **static)
-    assert runs_kernel(lambda a: call(**a), arrays, name="decode_tokens") == (implementation == "triton")
+    assert runs_kernel(lambda a: call(**a), arrays, name="decode_tokens") == (implementation in KERNELS)
     return call(**arrays)
 
 

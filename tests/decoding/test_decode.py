@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
-from tests.decoding.problems import decode, every_implementation, fast_implementations, problem, tokens, truth
+from tests.decoding.problems import (
+    MOSAIC,
+    MOSAIC_AT_LEISURE,
+    TRITON,
+    decode,
+    every_implementation,
+    fast_implementations,
+    problem,
+    tokens,
+    truth,
+)
 from tests.support import BOUNDS, assert_close, assert_same_bits
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "ops"
@@ -84,6 +94,14 @@ def test_only_the_named_slots_change(implementation, length, slots, write_slots)
     check(implementation, *problem(shape=(3, length, 1, 2, 32, 16), slots=6), slots=slots, write_slots=write_slots)
 
 
+@pytest.mark.parametrize("implementation", [MOSAIC])
+@pytest.mark.parametrize(("read_heads", "dtype"), [(4, "float32"), slow(2, "bfloat16")])
+def test_a_kernel_reads_with_the_read_key_over_several_rounds_of_tokens(implementation, read_heads, dtype):
+    x, pool = problem("raw_channel", shape=(2, 6, 2, 4, 24, 70))
+    x["read_key"] = (np.random.default_rng(1).standard_normal((2, 6, read_heads, 24)) / 8).astype(jnp.dtype(dtype))
+    check(implementation, x, pool, mask=np.arange(12).reshape(2, 6) % 5 > 0, qk_l2norm=True)
+
+
 @fast_implementations
 def test_a_negative_slot_ignores_nan_in_the_pool(implementation):
     x, pool = problem(shape=(3, 1, 1, 2, 32, 16), slots=6)
@@ -156,7 +174,7 @@ def test_a_donated_pool_is_updated_in_place(dtype):
     assert memory.temp_size_in_bytes < pool.nbytes / 10
 
 
-@pytest.mark.parametrize("implementation", [slow("xla"), "triton"])
+@pytest.mark.parametrize("implementation", [slow("xla"), TRITON, MOSAIC_AT_LEISURE])
 def test_gradients_vmap_and_a_traced_scale_under_strict_promotion(implementation):
     x, pool = problem("raw_channel", shape=(2, 2, 1, 2, 16, 8))
 
@@ -186,14 +204,15 @@ def test_no_tokens_leave_the_pool_alone(shape):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
-def test_slots_beyond_two_billion_elements():
+@pytest.mark.parametrize("implementation", [TRITON, MOSAIC])
+def test_slots_beyond_two_billion_elements(implementation):
     x, small = problem(shape=(1, 2, 1, 2, 128, 128))
     last = 2**31 // small.size + 5
 
     @jax.jit
     def run(x, small):
         pool = jnp.zeros((last + 1, *small.shape[1:]), jnp.bfloat16).at[last].set(small[0])
-        o, pool = ll.decode(**x, state=pool, slots=[last], write_slots=[last - 1], implementation="triton")
+        o, pool = ll.decode(**x, state=pool, slots=[last], write_slots=[last - 1], implementation=implementation)
         return o, pool[last - 1 : last]
 
     small = small.astype(jnp.bfloat16)
@@ -213,7 +232,7 @@ def test_slots_beyond_two_billion_elements():
         ({"state_layout": "k"}, ValueError, "state_layout must be 'kv' or 'vk'"),
         ({"state": np.zeros((2, 2, 32, 16), np.float32)}, ValueError, "2 slots, too few for 3 sequences"),
         ({"state": np.zeros((3, 2, 32, 16), np.float16)}, TypeError, "float32 or bfloat16, got float16"),
-        ({"implementation": "mosaic"}, NotImplementedError, "no such kernel"),
+        ({"implementation": "cudnn"}, ValueError, "implementation must be None or one of"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):

@@ -6,7 +6,18 @@ import pytest
 
 import lax_linear as ll
 from tests.conftest import ON_GPU
-from tests.decoding.problems import commit, decode, fast_implementations, problem, tokens, truth, verify
+from tests.decoding.problems import (
+    KERNELS,
+    MOSAIC,
+    TRITON,
+    commit,
+    decode,
+    fast_implementations,
+    problem,
+    tokens,
+    truth,
+    verify,
+)
 from tests.support import assert_close, assert_same_bits, runs_kernel
 
 CASES = [
@@ -17,7 +28,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("implementation", [pytest.param("reference", marks=pytest.mark.slow), "xla", "triton"])
+@pytest.mark.parametrize("implementation", [pytest.param("reference", marks=pytest.mark.slow), "xla", TRITON, MOSAIC])
 @pytest.mark.parametrize(("gate", "beta", "dtype", "layout", "heads"), CASES)
 def test_steps_snapshots_and_drafts_agree_to_the_bit(implementation, gate, beta, dtype, layout, heads):
     rows, length = 4, 3
@@ -28,7 +39,7 @@ def test_steps_snapshots_and_drafts_agree_to_the_bit(implementation, gate, beta,
     o, snapshots = jax.device_get(decode(implementation, x, pool, write_slots=table[:, 1:], **options))
 
     # Row 1 with other neighbours, or with none where the batch's size cannot steer XLA's order of summation.
-    alone = implementation == "triton" or (implementation == "xla" and not ON_GPU)
+    alone = implementation in KERNELS or (implementation == "xla" and not ON_GPU)
     chosen = np.array([1] if alone else [1, 3, 3, 0])
     stepped = pool[chosen]
     for t in range(length):
@@ -40,7 +51,7 @@ def test_steps_snapshots_and_drafts_agree_to_the_bit(implementation, gate, beta,
     accepted = np.arange(rows)
     committed = np.asarray(commit(pool, draft, accepted))
     assert_same_bits(committed, np.concatenate([snapshots[table[np.arange(rows), accepted]], pool[rows:]]))
-    assert runs_kernel(commit, pool, draft, accepted, name="decode_tokens") == (implementation == "triton")
+    assert runs_kernel(commit, pool, draft, accepted, name="decode_tokens") == (implementation in KERNELS)
 
 
 @pytest.mark.quick

@@ -10,12 +10,15 @@ import pytest
 from lax_linear import models
 from lax_linear._ops.decoding.step import HELD_UPDATES
 from lax_linear.models.parameters import Builder
+from tests.decoding.problems import MOSAIC_AT_LEISURE, TRITON
 from tests.models.support import GDN, HIDDEN, KDA, RETNET, extend, with_random_weights
 from tests.support import assert_close, assert_same_bits, runs_kernel
 
 WIDE = models.GatedDeltaNetConfig(num_heads=2, num_v_heads=4, head_dim=128)
 BARE = dataclasses.replace(KDA, conv_size=None, output_gate=None, lower_bound=-5.0)
 SPLIT = models.KimiDeltaAttentionConfig(num_heads=1, head_dim=192, expand_v=1.5, conv_size=1)
+
+both_kernels = pytest.mark.parametrize("implementation", [TRITON, MOSAIC_AT_LEISURE])
 
 
 def mixer(config, implementation, dtype=jnp.float32):
@@ -46,8 +49,9 @@ def expected(config, x, mask=None, dtype=jnp.float32):
     [pytest.param(GDN, marks=pytest.mark.quick), KDA, WIDE, BARE, pytest.param(SPLIT, marks=pytest.mark.slow)],
     ids=["gdn", "kda", "wide", "bare", "split"],
 )
-def test_fused_steps_match_the_reference_while_rows_fold_at_different_times(config):
-    layer, x = mixer(config, "triton"), inputs(3, 2 * HELD_UPDATES + 3)
+@both_kernels
+def test_fused_steps_match_the_reference_while_rows_fold_at_different_times(implementation, config):
+    layer, x = mixer(config, implementation), inputs(3, 2 * HELD_UPDATES + 3)
     mask = np.random.default_rng(0).random(x.shape[:2]) < np.array([[1], [0.7], [0]])
     x[~mask] = np.nan
     assert runs_kernel(step_by_step, layer, x, layer.init_cache(3), mask, name="decode_step")
@@ -56,15 +60,17 @@ def test_fused_steps_match_the_reference_while_rows_fold_at_different_times(conf
 
 
 @pytest.mark.gpu
-def test_a_batch_large_enough_for_narrower_tiles_matches_the_reference():
-    layer, x = mixer(WIDE, "triton"), inputs(256, HELD_UPDATES + 2)
+@both_kernels
+def test_a_batch_large_enough_for_narrower_tiles_matches_the_reference(implementation):
+    layer, x = mixer(WIDE, implementation), inputs(256, HELD_UPDATES + 2)
     assert runs_kernel(step_by_step, layer, x, layer.init_cache(256), name="decode_step")
     y, cache = step_by_step(layer, x, layer.init_cache(256))
     assert_close((y, cache.state, cache.conv), expected(WIDE, x), 5e-5)
 
 
-def test_most_steps_leave_the_stored_state_alone():
-    layer, x = mixer(GDN, "triton"), inputs(1, 1)
+@both_kernels
+def test_most_steps_leave_the_stored_state_alone(implementation):
+    layer, x = mixer(GDN, implementation), inputs(1, 1)
     cache, writes = layer.init_cache(1), []
     for step in range(2 * HELD_UPDATES + 1):
         before, cache = cache, extend(layer, x, cache)[1]
@@ -73,8 +79,9 @@ def test_most_steps_leave_the_stored_state_alone():
 
 
 @pytest.mark.parametrize("length", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_held_updates_reach_a_longer_extension_and_survive_an_empty_one(length):
-    layer, x = mixer(GDN, "triton"), inputs(2, 6 + length)
+@both_kernels
+def test_held_updates_reach_a_longer_extension_and_survive_an_empty_one(implementation, length):
+    layer, x = mixer(GDN, implementation), inputs(2, 6 + length)
     mask = np.ones(x.shape[:2], bool)
     mask[1, 3:-3] = False
     first, cache = step_by_step(layer, x[:, :3], layer.init_cache(2))
@@ -85,8 +92,9 @@ def test_held_updates_reach_a_longer_extension_and_survive_an_empty_one(length):
 
 
 @pytest.mark.parametrize("config", [KDA, RETNET], ids=["kda", "retnet"])
-def test_a_step_after_a_commit_continues_from_the_accepted_tokens(config):
-    layer, x, accepted = mixer(config, "triton"), inputs(4, 7), np.arange(4)
+@both_kernels
+def test_a_step_after_a_commit_continues_from_the_accepted_tokens(implementation, config):
+    layer, x, accepted = mixer(config, implementation), inputs(4, 7), np.arange(4)
 
     @jax.jit
     def speculate(layer, cache):
@@ -103,8 +111,9 @@ def test_a_step_after_a_commit_continues_from_the_accepted_tokens(config):
     assert_close(verified[3], want_y[3, 2:5], 5e-5)
 
 
-def test_4096_bfloat16_steps_stay_in_bounds_and_repeat_to_the_bit():
-    layer, x = mixer(KDA, "triton", jnp.bfloat16), inputs(1, 4096, dtype=jnp.bfloat16)
+@both_kernels
+def test_4096_bfloat16_steps_stay_in_bounds_and_repeat_to_the_bit(implementation):
+    layer, x = mixer(KDA, implementation, jnp.bfloat16), inputs(1, 4096, dtype=jnp.bfloat16)
     (y, cache), again = (step_by_step(layer, x, layer.init_cache(1)) for _ in range(2))
     want_y, want_state, _ = expected(KDA, x, dtype=jnp.bfloat16)
     assert_close((y[:, -64:], cache.state), (want_y[:, -64:], want_state), 1e-2)
@@ -112,7 +121,8 @@ def test_4096_bfloat16_steps_stay_in_bounds_and_repeat_to_the_bit():
 
 
 @pytest.mark.slow
-def test_a_fused_step_has_gradients_under_x64_and_strict_promotion():
+@both_kernels
+def test_a_fused_step_has_gradients_under_x64_and_strict_promotion(implementation):
     x = inputs(2, 3)
 
     def results(implementation):
@@ -121,7 +131,7 @@ def test_a_fused_step_has_gradients_under_x64_and_strict_promotion():
             y, cache = step_by_step(layer, x, layer.init_cache(2))
             return y, jax.jit(jax.grad(lambda x: jnp.sum(step_by_step(layer, x, cache)[0] ** 2)))(x)
 
-    assert_close(results("triton"), results("reference"), 2e-4)
+    assert_close(results(implementation), results("reference"), 2e-4)
 
 
 def test_tiled_value_heads_come_to_lie_beside_their_key_head():

@@ -58,6 +58,21 @@ def fold(x: Array, axis: int = 0, operation: Operation = jnp.add) -> Array:
     return operation(total, part(size - 1)) if size % 2 else total
 
 
+def dot(a: Array, b: Array, start: Array | float = 0.0) -> Array:
+    """`start + Σ a·b` over the first axis of registers, in order. The other axes broadcast."""
+    if interpreted():
+        return start + jnp.sum(a * b, 0)
+
+    def build(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarray:
+        add = np.frompyfunc(lambda *each: ptx("fma.rn.f32 $0, $1, $2, $3;", [each[0].type], each)[0], 3, 1)
+        for x, y in zip(a, b, strict=True):
+            total = add(x, y, total)
+        return total
+
+    values = a, b, jnp.asarray(start, jnp.float32)
+    return emit(build, values, np.broadcast_shapes(a.shape[1:-1], b.shape[1:-1]), jnp.float32)
+
+
 def from_lane(x: Array, lane: Array | int) -> Array:
     """The 32-bit registers of another lane of the warp. Each thread may name its own, modulo 32."""
     lane = jnp.asarray(lane, jnp.int32)

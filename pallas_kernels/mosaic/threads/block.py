@@ -21,6 +21,12 @@ mgpu, ir, arith, llvm, vector = compat.mosaic_internals()
 
 WARP, WARPGROUP = 32, 128
 
+# The assembler moves no load across a barrier, and no arithmetic across a loop whose count it does not know.
+_LOOP_OF_ONE_TURN = (
+    "{ .reg .pred p; .reg .u32 n; mov.u32 n, %nctaid.y; "
+    "TURN: bar.warp.sync -1; sub.u32 n, n, 1; setp.eq.u32 p, n, 0x7fffffff; @p bra.uni TURN; }"
+)
+
 # On a GPU each warpgroup runs the kernel for its own 128 threads. The interpreter runs it once, for all of them.
 _threads: contextvars.ContextVar[int] = contextvars.ContextVar("threads", default=WARPGROUP)
 
@@ -41,6 +47,7 @@ def launch(
     On a CPU it takes Pallas's plain interpreter, which is many times faster than Mosaic's.
     """
     shared = shared or {}
+    kernel = jax.numpy_rank_promotion("allow")(kernel)
     if not interpreted():
         memory = {key: plgpu.SMEM(spec.shape, spec.dtype) for key, spec in shared.items()}
         return mosaic.launch(
@@ -90,6 +97,15 @@ def synchronize() -> None:
     """Wait for all threads of the block, and for what they have stored."""
     if not interpreted():
         emit(lambda: ptx("bar.sync 0;", [], [], ordered=True), [])
+
+
+def keep_order() -> None:
+    """A line that the assembler moves nothing across, for a few cycles.
+
+    Without one it puts loads off until just before their use, or starts so many early that fewer blocks fit.
+    """
+    if not interpreted():
+        emit(lambda: ptx(_LOOP_OF_ONE_TURN, [], [], ordered=True), [])
 
 
 def emit(

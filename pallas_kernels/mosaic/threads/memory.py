@@ -103,6 +103,19 @@ def fetch(ref: Ref, index: tuple, mask: Array | None = None, *, cache: str = "")
     return Packed(emit(build, access.values, shape, dtype, reads=ref), ref.dtype, access.shape)
 
 
+def prefetch(ref: Ref, index: tuple) -> None:
+    """Start bringing `ref[index]` from global memory into the L2 cache, which takes no registers."""
+    if interpreted():
+        return
+    access = _Access(ref, index, None)
+
+    def build(memory: Any, *operands: np.ndarray) -> None:
+        for _, address, predicate in access.vectors(memory, operands):
+            ptx("@$1 " * len(predicate) + "prefetch.global.L2 [$0];", [], [address, *predicate], ordered=True)
+
+    emit(build, access.values, reads=ref)
+
+
 def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None, *, cache: str = "") -> None:
     """Write `value` to `ref[index]`, in the reference's dtype. Other threads see it after `synchronize`."""
     access = _Access(ref, index, mask)
@@ -126,6 +139,22 @@ def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None, *, ca
 
     wide = jnp.float32 if jnp.issubdtype(ref.dtype, jnp.floating) else ref.dtype
     emit(build, [jnp.asarray(value, wide), *access.values], writes=ref)
+
+
+def atomic_add(ref: Ref, index: tuple, amount: int, mask: Array) -> Array:
+    """Add to one int32 in the one thread that `mask` picks, which gets what was there before."""
+    if interpreted():
+        before = load(ref, index, mask)
+        store(ref, index, before + amount, mask)
+        return before
+    access = _Access(ref, index, mask)
+
+    def build(memory: Any, *operands: np.ndarray) -> list[Any]:
+        ((space, address, predicate),) = access.vectors(memory, operands)
+        code = f"mov.b32 $0, 0; @$2 atom.{space}.add.s32 $0, [$1], {amount};"
+        return ptx(code, [ir.IntegerType.get_signless(32)], [address, *predicate], ordered=True)
+
+    return emit(build, access.values, (), jnp.int32, writes=ref)
 
 
 class _Access:
@@ -152,8 +181,7 @@ class _Access:
         *outer, (count, _) = last.axes
         known = [last.start if isinstance(last.start, int) else last.aligned or count, *(step for _, step in outer)]
         known += [last.stop] if isinstance(last.stop, int) else []
-        known += self.extents[-1:] if math.prod(self.extents[:-1]) > 1 else []
-        return math.gcd(_VECTOR_BYTES // self.itemsize, count, *known)
+        return math.gcd(_VECTOR_BYTES // self.itemsize, count, self.extents[-1], *known)
 
     def operands(self, first: int) -> str:
         names = ", ".join(f"${first + n}" for n in range(self.words))

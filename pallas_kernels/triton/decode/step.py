@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.decay import activate_gate
+from lax_linear.pallas_kernels.decode_drivers import MAX_CHANNELS, launch_step, step_unsupported
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
 from lax_linear.pallas_kernels.target import Target
 from lax_linear.pallas_kernels.triton.backend import (
@@ -31,18 +32,11 @@ from lax_linear.pallas_kernels.triton.backend import (
     unavailable,
 )
 from lax_linear.pallas_kernels.triton.decode.state import Channels, Index, StateTile, all_of, unit_length
-from lax_linear.pallas_kernels.triton.decode.tokens import MAX_CHANNELS
 from lax_linear.pallas_kernels.triton.decode.tuning import TUNING
 
 
 def unsupported(state: Any, target: Target) -> str | None:
-    if reason := unavailable(target):
-        return reason
-    if state.dtype != jnp.float32:
-        return f"the fused step needs a float32 state, not {state.dtype}"
-    if max(state.shape[2:]) > MAX_CHANNELS:
-        return f"K = {state.shape[2]} and V = {state.shape[3]} must both be at most {MAX_CHANNELS}"
-    return None
+    return unavailable(target) or step_unsupported(state)
 
 
 def _tiling(programs: int, key_width: int, value_dim: int) -> tuple[int, Schedule]:
@@ -54,21 +48,11 @@ def _tiling(programs: int, key_width: int, value_dim: int) -> tuple[int, Schedul
 
 
 def step(x: StepInputs, memory: StepMemory, options: StepOptions) -> tuple[Array, StepMemory]:
-    """The normalised and gated output [B,HV,V], and the memory after the token."""
-    batch, heads, key_dim, value_dim = memory.state.shape
+    key_dim, value_dim = memory.state.shape[2:]
     keys = Channels(0, tile_size(key_dim, MAX_CHANNELS), key_dim)
     value_width, schedule = _tiling(memory.held.filled.size, keys.width, value_dim)
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), memory)
-    memory, o = launch(
-        functools.partial(_kernel, keys, value_width, options),
-        (memory, x),
-        (shapes, jax.ShapeDtypeStruct((batch, heads, value_dim), x.qkv.array.dtype)),
-        name="decode_step",
-        grid=memory.held.filled.shape,
-        schedule=schedule,
-        aliases={leaf: leaf for leaf in range(len(jax.tree.leaves(memory)))},
-    )
-    return o, memory
+    kernel = functools.partial(_kernel, keys, value_width, options)
+    return launch_step(functools.partial(launch, kernel, schedule=schedule), x, memory, memory.held.filled.shape)
 
 
 class _ConvWindow(NamedTuple):

@@ -10,20 +10,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.decay import RawDecay, activate_gate
+from lax_linear.pallas_kernels.decode_drivers import MAX_CHANNELS, Route, launch_tokens, tokens_unsupported
 from lax_linear.pallas_kernels.decoding import Held, PoolOptions, Routes
 from lax_linear.pallas_kernels.operands import Operands
 from lax_linear.pallas_kernels.target import Target
 from lax_linear.pallas_kernels.triton.backend import Ref, Schedule, launch, tile_size, unavailable
 from lax_linear.pallas_kernels.triton.decode.state import Channels, StateTile, unit_length
 from lax_linear.pallas_kernels.triton.decode.tuning import TUNING
-
-MAX_CHANNELS = 512
 
 
 class _Token(NamedTuple):
@@ -37,13 +35,7 @@ class _Token(NamedTuple):
 
 
 def unsupported(x: Operands, target: Target) -> str | None:
-    if reason := unavailable(target):
-        return reason
-    if x.state is None or jnp.float64 in (x.q.dtype, x.state.dtype):
-        return "the kernels do not compute in float64"
-    if max(x.q.shape[3], x.v.shape[3]) > MAX_CHANNELS:
-        return f"K = {x.q.shape[3]} and V = {x.v.shape[3]} must both be at most {MAX_CHANNELS}"
-    return None
+    return unavailable(target) or tokens_unsupported(x)
 
 
 def _tiling(key_width: int, value_dim: int) -> tuple[int, Schedule]:
@@ -53,24 +45,12 @@ def _tiling(key_width: int, value_dim: int) -> tuple[int, Schedule]:
 
 
 def run(x: Operands, routes: Routes, held: Held | None, options: PoolOptions) -> tuple[Array, Array | None]:
-    """The outputs, undefined at tokens that no sequence has, and the pool. Row n of `held` belongs to sequence n."""
-    pool, flat = x.state, x._replace(state=None).with_flat_tokens()
-    assert pool is not None
-    (_, heads, value_dim), key_dim = flat.v.shape, flat.q.shape[2]
+    key_dim, value_dim = x.q.shape[3], x.v.shape[3]
     keys = Channels(0, tile_size(key_dim, MAX_CHANNELS), key_dim)
     value_width, schedule = _tiling(keys.width, value_dim)
-    # Without writes the program stays the same, and a stand-in takes the pool's place among the outputs.
-    written = jax.ShapeDtypeStruct(pool.shape if options.writes else (1, *pool.shape[1:]), pool.dtype)
-    o, pool = launch(
-        functools.partial(_kernel, keys, value_width, x.q.shape[1], options),
-        (pool, flat, routes, held),
-        (written, jax.ShapeDtypeStruct(flat.v.shape, flat.v.dtype)),
-        name="decode_tokens",
-        grid=(len(x.q if routes.starts is None else routes.starts), heads, pl.cdiv(value_dim, value_width)),
-        schedule=schedule,
-        aliases={0: 0} if options.writes else None,
-    )[::-1]
-    return o.reshape(x.v.shape), pool if options.writes else None
+    kernel = functools.partial(_kernel, keys, value_width, x.q.shape[1], options)
+    blocks = pl.cdiv(value_dim, value_width)
+    return launch_tokens(functools.partial(launch, kernel, schedule=schedule), x, routes, held, options, blocks)
 
 
 def _kernel(
@@ -88,23 +68,7 @@ def _kernel(
     values = Channels(block * value_width, value_width, x.v.shape[2])
     tile = StateTile(head, keys, values, options.transposed)
     key_head = lax.div(head, jnp.int32(x.v.shape[1] // x.q.shape[1]))
-
-    # Triton cannot see through it, so whatever is known of the routes, its loop, branches and layouts stay the same.
-    zero = sequence >> 31
-
-    def entry(table: Ref | None, index: Array, default: Any) -> Array:
-        return zero + default if table is None else table[index]
-
-    start, count = entry(routes.starts, sequence, sequence * length), entry(routes.counts, sequence, length)
-    source = entry(routes.sources, sequence, sequence)
-    snapshots = routes.targets is not None and routes.targets.ndim == 2
-    final = zero - 1 if snapshots or not options.writes else entry(routes.targets, sequence, source)
-
-    def target(place: Array) -> Array:
-        if routes.targets is None or not snapshots:
-            return jnp.where(place == count - 1, final, -1)
-        columns = routes.targets.shape[1]
-        return jnp.where(place < columns, routes.targets[sequence, jnp.minimum(place, columns - 1)], -1)
+    route = Route(routes, sequence, length, options)
 
     def fetch(token: Array) -> _Token:
         token = jnp.minimum(token, len(x.q) - 1)
@@ -113,7 +77,7 @@ def _kernel(
             beta = values.read(x.beta, token, head) if x.beta.ndim == 3 else x.beta[token, head].astype(jnp.float32)
         q, k = keys.read(x.q, token, key_head), keys.read(x.k, token, key_head)
         u, gate = values.read(x.v, token, head), _read_gate(x.gate, keys, token, head)
-        return _Token(q, k, u, gate, beta, entry(routes.valid, token, 1), target(token - start))
+        return _Token(q, k, u, gate, beta, route.valid(token), route.target(token - route.start))
 
     def advance(token: Array, carry: tuple[Array, _Token]) -> tuple[Array, _Token]:
         state, (q, k, u, gate, beta, counts, slot) = carry
@@ -126,16 +90,16 @@ def _kernel(
             u = beta * (u - tile.contract(state, k))
         state = tile.plus_outer(state, k, jnp.where(valid, u, 0.0))
         pl.when(valid & (slot >= 0) & (slot < written.shape[0]))(lambda: tile.write(written, slot, state))
-        wanted = zero + int(options.outputs) > 0
+        wanted = route.wants_outputs()
         pl.when(wanted)(lambda: values.write(o, token, head, value=tile.contract(state, q) * options.scale))
         return state, upcoming
 
-    exists = (count > 0) & (source >= 0) & (source < pool.shape[0])
-    first, log_decay = fetch(start), _activation(x.g, keys, head)
-    state = tile.read(pool, jnp.where(exists, source, jnp.int32(0)), exists)
+    exists = route.reads(pool)
+    first, log_decay = fetch(route.start), _activation(x.g, keys, head)
+    state = tile.read(pool, jnp.where(exists, route.source, jnp.int32(0)), exists)
     if held is not None:
         state = tile.with_held(state, held, sequence, held.filled[sequence, key_head])
-    lax.fori_loop(start, start + count, advance, (state, first))
+    lax.fori_loop(route.start, route.start + route.count, advance, (state, first))
 
 
 def _read_gate(ref: Ref, keys: Channels, *index: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Token-by-token kernels for inference, on any GPU since Turing."""
