@@ -66,9 +66,10 @@ class Engine:
             check_speculation(speculation, model)
         networks = Networks(model, speculation)
         placement = Placement(networks)
+        networks = placement.prepared(networks)
         with placement.context():
             self._sizes = Sizes.fitted(
-                placement.prepared(networks),
+                networks,
                 placement.free_bytes(),
                 max_requests=max_requests,
                 max_tokens=max_tokens,

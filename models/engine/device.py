@@ -32,8 +32,9 @@ class Device:
     _rows: Any
 
     def __init__(self, networks: Networks, placement: Placement, sizes: Sizes) -> None:
+        """`networks` are as `placement` has prepared them."""
         self._placement, self._sizes, self._vocab = placement, sizes, networks.model.config.vocab_size
-        self._weights, self._programs = Weights.of(placement.prepared(networks)), dict[Any, Any]()
+        self._weights, self._programs = Weights.of(networks), dict[Any, Any]()
         self._blank = self._row(Request(-1, [], 0, 0, tuple(a[0] for a in checked_settings(Sampling(), 1))))
         self.allocate()
 
