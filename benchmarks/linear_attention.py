@@ -27,6 +27,7 @@ import numpy as np
 
 import lax_linear as ll
 from benchmarks.linear_cases import Case, all_cases, make_inputs
+from benchmarks.offline import ARCHITECTURES, lower_for
 from benchmarks.timing import kernel_milliseconds, milliseconds, temp_megabytes, write_results
 
 TOLERANCE = 1e-2
@@ -129,7 +130,8 @@ def measure(case: Case, *, only_compile: bool, profile: bool) -> dict[str, Any]:
     try:
         if case.implementation == "fla":
             return measure_fla(case, only_compile=only_compile)
-        return measure_jax(case, profile=profile)
+        with lower_for(case.variant) if case.variant in ARCHITECTURES else contextlib.nullcontext():
+            return measure_jax(case, profile=profile)
     except Exception as error:
         return {"refused": f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"}
 

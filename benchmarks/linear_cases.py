@@ -18,6 +18,7 @@ SHAPES = {  # B, T, H, HV, K, V
     "values": (8, 4096, 8, 8, 128, 256),
     "short": (4, 2048, 16, 16, 128, 128),
     "tenfold": (4, 20480, 16, 16, 128, 128),
+    "padded": (8, 4096, 16, 16, 96, 192),
     "tiny": (1, 128, 1, 1, 64, 64),  # to try the command without a GPU
 }
 
@@ -26,7 +27,7 @@ class Case(NamedTuple):
     implementation: str  # one of ours, "jla" or "fla"
     op: str
     shape: str
-    variant: str = ""  # "packed" or "strong"
+    variant: str = ""  # "packed", "strong", or an architecture to lower for, such as "sm_80"
 
     def __str__(self) -> str:
         return ":".join(filter(None, self))
@@ -39,6 +40,7 @@ def all_cases() -> Iterator[Case]:
             yield Case(name, op, "train", "packed")
         yield from (Case(name, op, "train", "strong") for op in PER_CHANNEL)
         yield from (Case(name, op, "values") for op in ("gdn", "gla"))
+    yield from (Case("mosaic", op, "train", "sm_80") for op in OPS)
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
     # FLA compiles and tunes for minutes at each shape.
     yield from (Case("fla", op, "train") for op in OPS)

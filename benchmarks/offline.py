@@ -46,6 +46,29 @@ def mosaic_for(capability: tuple[int, int], shared_memory: int) -> Iterator[None
         yield
 
 
+ARCHITECTURES = {f"sm_{major}{minor}": name for name, (_, (major, minor), *_) in CARDS.items()}
+
+
+@contextlib.contextmanager
+def lower_for(architecture: str) -> Iterator[None]:
+    """A context in which a Hopper GPU or the interpreter chooses, lowers and limits its kernels as, say, "sm_80" would.
+
+    For Blackwell the kernels are Blackwell's choice, with TMA, but lowered for Hopper. JAX's caches are cleared.
+    """
+    (_, capability, _, shared_memory), here = CARDS[ARCHITECTURES[architecture]], jax.default_backend()
+    with (
+        mock.patch(
+            "lax_linear.pallas_kernels.target._capability", lambda d: capability if d.platform == here else None
+        ),
+        mosaic_for(min(capability, (9, 0)), shared_memory),
+    ):
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
+
+
 def gpu_devices(gpu: str, count: int = 1) -> list[Any]:
     kind, (major, minor), cores, shared = CARDS[gpu]
     limits = {

@@ -1,13 +1,11 @@
 """Assertions shared by the tests."""
 
-import contextlib
-from unittest import mock
-
 import jax
 import jax.extend
 import numpy as np
 
-from benchmarks.offline import CARDS, mosaic_for
+from benchmarks.offline import ARCHITECTURES as ARCHITECTURES
+from benchmarks.offline import lower_for as lower_for
 
 # ‖got − want‖ / ‖want‖ against float64, for (outputs and states, gradients).
 BOUNDS = {"float32": (5e-5, 2e-4), "bfloat16": (1e-2, 2e-2), "float16": (1e-2, 2e-2)}
@@ -63,29 +61,6 @@ def pretend_device(kind):
     device = jax.sharding.AbstractDevice(kind, None, "cpu" if kind == "cpu" else "gpu")
     auto = (jax.sharding.AxisType.Auto,)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("device",), auto, abstract_device=device))
-
-
-ARCHITECTURES = {f"sm_{major}{minor}": name for name, (_, (major, minor), *_) in CARDS.items()}
-
-
-@contextlib.contextmanager
-def lower_for(architecture):
-    """A context in which a Hopper GPU or the interpreter chooses, lowers and limits its kernels as, say, "sm_80" would.
-
-    For Blackwell the kernels are Blackwell's choice, with TMA, but lowered for Hopper. JAX's caches are cleared.
-    """
-    (_, capability, _, shared_memory), here = CARDS[ARCHITECTURES[architecture]], jax.default_backend()
-    with (
-        mock.patch(
-            "lax_linear.pallas_kernels.target._capability", lambda d: capability if d.platform == here else None
-        ),
-        mosaic_for(min(capability, (9, 0)), shared_memory),
-    ):
-        jax.clear_caches()
-        try:
-            yield
-        finally:
-            jax.clear_caches()
 
 
 def _wide(x):

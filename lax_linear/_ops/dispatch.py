@@ -39,8 +39,16 @@ def choose_implementation(
         lacking = (reason for need, reason in (needs or {}).items() if not backends.can(op, name, need))
         return next(lacking, None) or module.unsupported(*operands, target)
 
+    def passed_over(name: str) -> str | None:
+        """A backend whose `slower` gives a reason is the default only where no other can run."""
+        if reason := unsupported(name):
+            return reason
+        slower = getattr(backends.kernels(op, name), "slower", None)
+        reason = slower(*operands, target) if slower else None
+        return reason if reason and not all(unsupported(other) for other in BACKENDS[op] if other != name) else None
+
     if requested is None:
-        return _fastest(op, unsupported, target, warn)
+        return _fastest(op, passed_over, target, warn)
     if requested not in PLAIN and (reason := unsupported(requested)) is not None:
         raise NotImplementedError(f"{op} cannot run with implementation={requested!r}: {reason}")
     _log(op, requested, target, "as requested")

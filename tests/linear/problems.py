@@ -89,7 +89,7 @@ def run(implementation, x, *, qk_l2norm=False, cotangent=None, **packing):
     args = (x, packing, cotangent or cotangents(x))
     call = functools.partial(_differentiate, implementation=implementation, qk_l2norm=qk_l2norm)
     if implementation == "mosaic":
-        skip_without_mosaic()
+        skip_without_mosaic("tensor_cores")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         result = jax.device_get(call(*args))
     assert "RACE DETECTED" not in printed.getvalue()
@@ -101,8 +101,8 @@ def run(implementation, x, *, qk_l2norm=False, cotangent=None, **packing):
     return result
 
 
-def skip_without_mosaic():
-    if reason := mosaic.unavailable(current_target()):
+def skip_without_mosaic(needs="hopper"):
+    if reason := mosaic.unavailable(current_target(), needs):
         pytest.skip(reason)
 
 

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from lax_linear._ops import backends
 from lax_linear.pallas_kernels.compat import MOSAIC_SUPPORTED
+from lax_linear.pallas_kernels.target import Target
 from tests.linear.problems import make_inputs
 from tests.support import assert_close, pretend_device, runs_kernel
 
@@ -103,6 +105,17 @@ def test_the_fastest_implementation_is_chosen_and_logged(caplog):
     on_cpu = choice(caplog, "cpu")
     assert on_cpu.implementation == "xla"
     assert "not triton: a CPU can only interpret it" in on_cpu.getMessage()
+
+
+@pytest.mark.skipif(not MOSAIC_SUPPORTED, reason="the Mosaic kernels do not support this JAX")
+@pytest.mark.parametrize("kind", ["NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3"])
+def test_mosaic_pads_small_heads_only_where_there_is_no_triton(kind, caplog, monkeypatch):
+    x = make_inputs(None, False, shape=(1, 64, 1, 1, 24, 24), dtype="bfloat16")
+    triton = backends.kernels("linear_attention", "triton")
+    if triton.unavailable(Target("gpu", kind, (8, 0))) is None:
+        assert choice(caplog, kind, x).implementation == "triton"
+    monkeypatch.setattr(triton, "unavailable", lambda _: "this JAX lacks it")
+    assert choice(caplog, kind, x).implementation == "mosaic"
 
 
 def test_a_gpu_without_a_kernel_warns_once(caplog):

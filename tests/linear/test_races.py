@@ -24,7 +24,7 @@ REPEATS = 30
     ],
 )
 def test_mosaic_repeats_its_bits_on_a_full_gpu_and_agrees_with_triton(gate, shape):
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     x = make_inputs(gate, True, shape=shape, dtype="bfloat16")
     x, cotangent = jax.device_put((x, cotangents(x)))
 

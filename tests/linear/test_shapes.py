@@ -178,7 +178,7 @@ def test_memory_is_linear_in_length(implementation):
 def test_very_large_inputs(implementation, op, shape):
     """The last 64 tokens start a document, so that a small call gives their outputs and gradients."""
     if implementation == "mosaic":
-        skip_without_mosaic()
+        skip_without_mosaic("tensor_cores")
     if jax.devices()[0].memory_stats()["bytes_limit"] < 55e9:
         pytest.skip("needs 55 GB of GPU memory")
     batch, length, heads, size = shape

@@ -1,4 +1,4 @@
-"""Chunkwise linear attention on Hopper. `driver` joins the passes.
+"""Chunkwise linear attention on Mosaic GPU. `driver` joins the passes.
 
 The equations are numbered as in docs/architecture.md, which derives them. The papers:
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,15 +19,19 @@ from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk, fwd_in
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs, fwd_state
 from lax_linear.pallas_kernels.mosaic.linear.gate import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.large_k import large_k_bwd_state, large_k_fwd_state, large_k_piece_maps
+from lax_linear.pallas_kernels.mosaic.linear.padding import padded, padded_operands, padded_size, trimmed
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.split_sequence import incoming_states, piece_maps
+from lax_linear.pallas_kernels.mosaic.linear.streamed import scans
+from lax_linear.pallas_kernels.mosaic.linear.streamed.bwd_products import bwd_products
 from lax_linear.pallas_kernels.mosaic.linear.varlen import Chunking, VarlenTables
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given
-from lax_linear.pallas_kernels.target import Target
+from lax_linear.pallas_kernels.target import Target, current_target
 
-_WIDTHS = (64, 128, 256, 384, 512)
+MAX_CHANNELS = 512
 
 
 class Residuals(NamedTuple):
@@ -37,12 +42,12 @@ class Residuals(NamedTuple):
 
 
 def unsupported(x: Operands, target: Target) -> str | None:
-    if reason := unavailable(target):
+    if reason := unavailable(target, "tensor_cores"):
         return reason
     if x.q.dtype != jnp.bfloat16:
         return f"q, k and v are {x.q.dtype}, not bfloat16"
-    if x.q.shape[3] not in _WIDTHS or x.v.shape[3] not in _WIDTHS:
-        return f"K = {x.q.shape[3]} and V = {x.v.shape[3]} must each be 64, or a multiple of 128 up to 512"
+    if max(x.q.shape[3], x.v.shape[3]) > MAX_CHANNELS:
+        return f"K = {x.q.shape[3]} and V = {x.v.shape[3]} must both be at most {MAX_CHANNELS}"
     if x.gate.dtype == jnp.float64:
         return "the gate is float64"
     if x.q.shape[0] * x.q.shape[1] >= 2**30:
@@ -50,7 +55,31 @@ def unsupported(x: Operands, target: Target) -> str | None:
     return None
 
 
+def slower(x: Operands, target: Target) -> str | None:
+    if not on_hopper(target):
+        return "its kernels for GPUs without wgmma have not been timed"
+    if any(padded_size(a.shape[3]) != a.shape[3] for a in (x.q, x.v)):
+        return "it would pad the heads"
+    return None
+
+
 def forward(
+    x: Operands, packing: Packing, options: Options, *, for_gradients: bool
+) -> tuple[Array, Array, Residuals | None]:
+    o, state, residuals = _forward(padded_operands(x), packing, options, for_gradients=for_gradients)
+    return trimmed(o, x.v.shape), trimmed(state, (*state.shape[:2], x.q.shape[3], x.v.shape[3])), residuals
+
+
+def backward(
+    x: Operands, packing: Packing, options: Options, saved: Residuals, do: Array, d_final: Array | None
+) -> Operands:
+    d = _backward(
+        padded_operands(x), packing, options, saved, padded(do), None if d_final is None else padded(d_final, 2)
+    )
+    return jax.tree.map(lambda gradient, a: trimmed(gradient, a.shape), d, x)
+
+
+def _forward(
     x: Operands, packing: Packing, options: Options, *, for_gradients: bool
 ) -> tuple[Array, Array, Residuals | None]:
     plan, chunking = _set_up(x, packing, options)
@@ -58,30 +87,36 @@ def forward(
     intra = fwd_intra(plan, q, k, _channel_gate(x), _token_scalars(x, chunking), varlen)
     keys, initial, transition = _keys(x, chunking, intra, varlen), x.state, None
     if plan.pieces > 1:
-        offset, transition = (large_k_piece_maps if plan.large_k else piece_maps)(plan, keys, v)
+        maps = scans.piece_maps if plan.streamed else large_k_piece_maps if plan.large_k else piece_maps
+        offset, transition = maps(plan, keys, v)
         initial = incoming_states(plan, transition, offset, x.state, reverse=False)
-    outputs = (large_k_fwd_state if plan.large_k else fwd_state)(plan, keys, v, initial, keep=for_gradients)
+    scan = scans.fwd_state if plan.streamed else large_k_fwd_state if plan.large_k else fwd_state
+    outputs = scan(plan, keys, v, initial, keep=for_gradients)
     saved = outputs._replace(final=None, o=None, intra=IntraChunk())
     residuals = Residuals(varlen, intra.completed(outputs.intra), saved, transition) if for_gradients else None
     o = chunking.join_tails(given(outputs.o), x.v.shape)
     return o, given(outputs.final)[plan.pieces - 1 :: plan.pieces], residuals
 
 
-def backward(
+def _backward(
     x: Operands, packing: Packing, options: Options, saved: Residuals, do: Array, d_final: Array | None
 ) -> Operands:
     plan, chunking = _set_up(x, packing, options)
     keys, v, do = _keys(x, chunking, saved.intra, saved.varlen), _flat(x.v), _flat(do)
     if saved.transition is not None:
-        offset = state_gradient(plan, keys, do, None)
+        offset = (scans.state_gradient if plan.streamed else state_gradient)(plan, keys, do, None)
         d_final = incoming_states(plan, saved.transition, offset, d_final, reverse=True)
-    elif split_sequence.leaves_half_idle(plan.whole_scans * plan.key_parts, plan.run_chunks):
+    elif not plan.streamed and split_sequence.leaves_half_idle(plan.whole_scans * plan.key_parts, plan.run_chunks):
         # Two halves need no transition: a light scan over the second gives the gradient that the first ends with.
         runs = chunking.runs(2)
         middle = state_gradient(plan, _with_runs(keys, runs[1::2]), do, d_final)
         ends = jnp.stack([middle, jnp.zeros_like(middle) if d_final is None else d_final], 1)
         plan, keys, d_final = dataclasses.replace(plan, pieces=2), _with_runs(keys, runs), lax.collapse(ends, 0, 2)
-    if plan.large_k:
+    if plan.streamed:
+        scanned = scans.bwd_state(plan, keys, do, d_final)
+        values, dv = StateGrads(scanned.last), given(scanned.tokens).body
+        state_grads = bwd_products(plan, keys, saved.outputs, scanned, v, do)
+    elif plan.large_k:
         values = large_k_bwd_state(plan, keys, do, d_final, values=True)
         dv = chunking.join_tails(given(values.dv), v.shape)
         state_grads = bwd_state(plan, keys, saved.outputs, v, do, d_final, dv if plan.delta else None)
@@ -93,7 +128,9 @@ def backward(
         d = bwd_intra(plan, _flat(x.q), _flat(x.k), gate, saved.intra, state_grads, saved.varlen)
         dg = _channel_gate_gradient(x, chunking, d)
     else:
-        dg = _scalar_gate_gradient(x, chunking, state_grads, keys.varlen)
+        dg = _scalar_gate_gradient(
+            x, chunking, state_grads, chunking.table.size if plan.streamed else keys.varlen.runs[:, 1]
+        )
     d_beta = None
     if x.beta is not None:
         d_beta = packing.keep_valid(chunking.join(given(state_grads.d_beta))).astype(x.beta.dtype)
@@ -124,6 +161,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         ragged=chunking.ragged,
         skips=chunking.ragged or packing.valid is not None,
         shares_chunks=packing.documents is not None and not own_states,
+        target=current_target(),
     )
     return dataclasses.replace(plan, pieces=split_sequence.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 
@@ -157,13 +195,12 @@ def _with_runs(keys: KeyInputs, runs: Array) -> KeyInputs:
     return keys._replace(varlen=keys.varlen._replace(runs=runs))
 
 
-def _scalar_gate_gradient(
-    x: Operands, chunking: Chunking, state_grads: StateGrads, varlen: VarlenTables
-) -> Array | RawDecay:
+def _scalar_gate_gradient(x: Operands, chunking: Chunking, state_grads: StateGrads, sizes: Array) -> Array | RawDecay:
+    """`sizes` are those of the runs or chunks that `d_raw` is summed over. An empty one wrote nothing."""
     dx = chunking.join(given(state_grads.d_gate)).astype(x.gate.dtype)
     if not isinstance(x.g, RawDecay):
         return dx
-    d_a_log, d_bias = jnp.where(varlen.runs[:, 1, None, None, None] > 0, given(state_grads.d_raw), 0.0).sum((0, 3)).T
+    d_a_log, d_bias = jnp.where(sizes[:, None, None, None] > 0, given(state_grads.d_raw), 0.0).sum((0, 3)).T
     return _raw_gradient(x.g, dx, d_a_log, d_bias)
 
 

@@ -5,10 +5,11 @@
     inverse = (I + β·kk)⁻¹                                                         (3)
 
 The decays are GLA's (arXiv:2312.06635) and the inverse is DeltaNet's UT transform (arXiv:2406.06484).
-It runs for per-channel gates, large K and split sequences; otherwise `fwd_state` makes these as it goes.
+On Hopper it runs only for per-channel gates, large K and split sequences; otherwise `fwd_state` makes these as it goes.
 """
 
 import functools
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,14 +23,29 @@ from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, re
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
-from lax_linear.pallas_kernels.mosaic.linear.gate import TokenScalars, clamped, count_rows, fetch_scalars, write_scalars
+from lax_linear.pallas_kernels.mosaic.linear.gate import (
+    TokenScalars,
+    clamped,
+    count_rows,
+    fetch_scalars,
+    rows_in_use,
+    write_scalars,
+)
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables, chunk_window, key_head
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, copy_out, wait_for_arrivals
-from lax_linear.pallas_kernels.mosaic.tiles.fragments import below, lower, narrow, per_row, where, zeros
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import below, load_per_row, lower, narrow, per_row, where, zeros
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
-from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, commit, high_and_low, publish, wait_for_stores
+from lax_linear.pallas_kernels.mosaic.tiles.smem import (
+    TileArray,
+    Tiles,
+    commit,
+    high_and_low,
+    publish,
+    tiles_that_fit,
+    wait_for_stores,
+)
 from lax_linear.pallas_kernels.records import given, shaped
 
 
@@ -45,6 +61,7 @@ class IntraChunk(NamedTuple):
     k_write: Array | None = None  # decayed to the chunk's end
     carry: Array | None = None  # the whole chunk's decay
     levels: Array | None = None  # `block_level` of each key tile
+    scalars: Array | None = None  # [rows,C]: what `Factors` reads, for the streamed passes under any gate
 
     def completed(self, other: "IntraChunk") -> "IntraChunk":
         return IntraChunk(*(b if a is None else a for a, b in zip(self, other, strict=True)))
@@ -60,6 +77,8 @@ def fwd_intra(
     plan: Plan, q: Array, k: Array, gate: ChannelGate | None, scalars: TokenScalars, varlen: VarlenTables
 ) -> IntraChunk:
     l2norm, outputs = plan.options.qk_l2norm, intra_shapes(plan)
+    if plan.streamed:
+        outputs = outputs._replace(scalars=plan.vectors(count_rows(plan)))
     if gate is not None:
         keys = plan.temporary(plan.key_tiles)
         outputs = outputs._replace(
@@ -69,15 +88,13 @@ def fwd_intra(
             carry=plan.vectors(plan.key_tiles),
             levels=shaped((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
         )
-    elif not plan.large_k:
+    elif not plan.large_k and not plan.streamed:
         # The scan makes q·k as it goes, and the rest too unless several scans need it.
         outputs = outputs._replace(qk=None)
         if plan.pieces == 1 or not any(outputs):
             return IntraChunk()
     needs_q = l2norm or outputs.qk is not None
     shared = {
-        "q": TileArray((plan.key_tiles,)) if needs_q else None,
-        "k": TileArray((plan.key_tiles,)),
         "gate": None if gate is None else gate.buffer(),
         "fine": TileArray((1 + plan.delta,), jnp.float16),
         "work": TileArray((1 + (plan.per_channel and plan.delta),)),
@@ -86,11 +103,68 @@ def fwd_intra(
         "loaded": arrivals(plan.key_tiles * (1 + needs_q)),
         "gate_loaded": None if gate is None else arrivals(gate.smem_tiles),
     }
+    others = sum(spec.shape[0] for spec in shared.values() if isinstance(spec, TileArray))
+    held = plan.key_tiles if 2 * plan.key_tiles + others <= tiles_that_fit(plan.target) else 1
+    held_keys = {"q": TileArray((held,)) if needs_q else None, "k": TileArray((held,))}
+    shared = held_keys | shared
     inputs = (q if needs_q else None, k, gate, scalars, varlen)
     grid = (plan.chunks, plan.heads)
     return launch(
         functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_fwd_intra", grid=grid
     )
+
+
+class _Keys:
+    """A chunk's q and k in shared memory. Where there is no room for all tiles, each is copied when it is needed."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        q: Ref,
+        k: Ref,
+        varlen: VarlenTables,
+        shared: SimpleNamespace,
+        window: ChunkWindow,
+        head: Array,
+    ) -> None:
+        self.plan, self.q, self.k, self.varlen, self.shared = plan, q, k, varlen, shared
+        self.window, self.head, self.all_held = window, head, shared.k.array.shape[0] == plan.key_tiles
+        for i in range(plan.key_tiles * self.all_held):
+            self._start(i, i)
+
+    def wait(self) -> None:
+        if self.all_held:
+            self._await(self.plan.key_tiles)
+
+    def tile(self, i: Array | int) -> list[Any]:
+        """q's and k's, until the next call."""
+        if not self.all_held:
+            self._start(i, 0)
+            self._await(1)
+        return [None if a is None else a[i if self.all_held else 0] for a in (self.shared.q, self.shared.k)]
+
+    def each(self, which: int) -> Iterator[Tiles]:
+        return (self.tile(i)[which] for i in range(self.plan.key_tiles))
+
+    def start_pairs(self, reader: int) -> AsyncMatmul:
+        if self.all_held:
+            return start_pairs(list(self.each(reader)), list(self.each(K)))
+        total = None
+        for tiles in map(self.tile, range(self.plan.key_tiles)):
+            total = AsyncMatmul((tiles[reader], tiles[K].T), onto=None if total is None else total.result())
+        return given(total)
+
+    def _start(self, i: Array | int, slot: int) -> None:
+        tile = key_head(self.plan, self.head) * self.plan.key_tiles + i
+        for a, buffer in ((self.k, self.shared.k), (self.q, self.shared.q)):
+            if a is not None:
+                Copy(self.window.source(a, tile), buffer[slot]).start(self.shared.loaded)
+
+    def _await(self, slots: int) -> None:
+        wait_for_arrivals(self.shared.loaded)
+        if skipped := self.window.skipped(self.varlen):
+            tiles = [a[slot] for a in (self.shared.q, self.shared.k) if a is not None for slot in range(slots)]
+            pl.when(skipped.any)(lambda: skipped.zero(tiles))
 
 
 def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
@@ -99,27 +173,23 @@ def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace,
 
     @pl.when(window.size > 0)
     def _unless_spare() -> None:
-        for i in range(plan.key_tiles):
-            tile = key_head(plan, head) * plan.key_tiles + i
-            for a, buffer in ((k, shared.k), (q, shared.q)):
-                if a is not None:
-                    Copy(window.source(a, tile), buffer[i]).start(shared.loaded)
+        keys = _Keys(plan, q, k, varlen, shared, window, head)
         if gate is not None:
             _load_gate(gate, shared, window, head * plan.key_tiles)
         if plan.delta or out.qk is not None:
             write_scalars(plan, fetch_scalars(scalars, varlen, chunk, head), shared.scalars)
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(varlen, window)
-        wait_for_arrivals(shared.loaded)
-        qs, ks = ([] if a is None else [a[i] for i in range(plan.key_tiles)] for a in (shared.q, shared.k))
-        if skipped := window.skipped(varlen):
-            pl.when(skipped.any)(lambda: skipped.zero(qs + ks))
+        if out.scalars is not None:
+            for row in rows_in_use(plan):
+                out.scalars[*here, row] = load_per_row(shared.scalars.at[row])
+        keys.wait()
         if shared.norms is not None:
-            for which, tiles in ((Q, qs), (K, ks)):
-                given(out.norms)[*here, which] = shared.norms[which] = reciprocal_lengths(tiles)
+            for which in (Q, K):
+                given(out.norms)[*here, which] = shared.norms[which] = reciprocal_lengths(keys.each(which))
         if gate is not None:
-            kk = _channel_scores(factors, gate, valid, out, shared, window, head)
+            kk = _channel_scores(factors, keys, gate, valid, out, shared, window, head)
         else:
-            qk, kk = None if out.qk is None else start_pairs(qs, ks), start_pairs(ks, ks) if plan.delta else None
+            qk, kk = None if out.qk is None else keys.start_pairs(Q), keys.start_pairs(K) if plan.delta else None
             if qk is not None:
                 _write_qk(scalar_scores(qk, factors, Q), shared, given(out.qk).at[here])
             kk = kk and scalar_scores(kk, factors, K)
@@ -140,6 +210,7 @@ def _write_qk(qk: Array, shared: SimpleNamespace, out: Ref) -> None:
 
 def _channel_scores(
     factors: Factors,
+    keys: _Keys,
     gate: ChannelGate,
     valid: Array | None,
     out: IntraChunk,
@@ -152,7 +223,7 @@ def _channel_scores(
     log_decay, earlier_keys = shared.fine[0], shared.work[0]
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
-        q, k, tile = shared.q[i], shared.k[i], head * plan.key_tiles + i
+        (q, k), tile = keys.tile(i), head * plan.key_tiles + i
         wait_for_arrivals(shared.gate_loaded)
         g = clamped(channel_gate.activate(plan, gate, shared.gate, head, tile, valid).g)
         given(out.levels)[*here, i] = level = channel_gate.block_level(g)

@@ -100,6 +100,11 @@ def count_rows(plan: Plan) -> int:
     return GATE + (not plan.per_channel)
 
 
+def rows_in_use(plan: Plan) -> list[int]:
+    used = {DOCUMENT: plan.shares_chunks, BETA: plan.delta, GATE: not plan.per_channel}
+    return [row for row in used if used[row]]
+
+
 def fetch_scalars(x: TokenScalars, varlen: VarlenTables, chunk: Array, head: Array) -> FetchedScalars:
     def vector(ref: Ref, *index: Any) -> Array | None:
         return None if ref is None else load_per_row(ref.at[chunk, *index])

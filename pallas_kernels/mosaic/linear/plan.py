@@ -8,8 +8,13 @@ from jax.typing import DTypeLike
 
 from lax_linear.pallas_kernels.mosaic.launch import TILE
 from lax_linear.pallas_kernels.mosaic.linear.tuning import TUNING
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
+from lax_linear.pallas_kernels.mosaic.tiles.smem import tiles_that_fit
 from lax_linear.pallas_kernels.operands import Options
 from lax_linear.pallas_kernels.records import shaped
+from lax_linear.pallas_kernels.target import Target
+
+_BWD_INTRA_TILES = 11  # at the most, without the gradients that wait for their l2 norms
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,12 @@ class Plan:
     ragged: bool  # some chunks may be short
     skips: bool  # some chunks may hold tokens that do not count, a short chunk's overhang included
     shares_chunks: bool  # some chunks may hold several documents
+    target: Target
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the state passes are those of `streamed`, for GPUs without wgmma."""
+        return not on_hopper(self.target)
 
     @property
     def run_chunks(self) -> int:
@@ -51,7 +62,8 @@ class Plan:
     @property
     def finishes_l2norm(self) -> bool:
         """Whether the kernels take the l2 norm's own part off dq and dk, for which they must see all key channels."""
-        return self.options.qk_l2norm and not self.large_k
+        room = not self.per_channel or tiles_that_fit(self.target) >= _BWD_INTRA_TILES + 2 * (self.key_tiles - 1)
+        return self.options.qk_l2norm and not self.large_k and room
 
     @property
     def whole_scans(self) -> int:

@@ -9,6 +9,8 @@ class Tuning:
     part_tiles: int = 2  # the most key or value tiles whose gradients one block takes; one consumer for each
     state_tiles: int = 4  # the most key tiles of a state that a warpgroup's registers hold
     ring_slots: int = 3  # through which a large K streams
+    least_slots: int = 4  # of a ring of single tiles, on the other GPUs
+    most_slots: int = 8
 
 
 TUNING = Tuning()

@@ -5,7 +5,7 @@ inverse = (I + β·kk)⁻¹                                                     
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish
 from lax_linear.pallas_kernels.operands import L2NORM_EPS
 
 
-def reciprocal_lengths(tiles: Sequence[Tiles]) -> Array:
+def reciprocal_lengths(tiles: Iterable[Tiles]) -> Array:
     return lax.rsqrt(sum((jnp.sum(jnp.square(tile.wide()), 1) for tile in tiles), row_zeros()) + L2NORM_EPS)
 
 

@@ -1,7 +1,7 @@
 """Where the tokens of each chunk are.
 
 Token arrays are flat, [B·T,heads·channels]. A copy always moves a whole chunk, so a sequence's short last chunk is
-written to a buffer of tails, which `join_tails` puts in place afterwards.
+written to a buffer of tails, which `join_tails` puts in place afterwards. That is TMA's way; other GPUs' copies mask.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from jax.typing import DTypeLike
 
 from lax_linear.pallas_kernels.chunks import CHUNK, ChunkTable, chunk_documents, chunk_table, split_chunks
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import SkippedRows
-from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, plgpu
+from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, copy_out
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given, shaped
@@ -27,6 +29,7 @@ class VarlenTables(NamedTuple):
     chunks: Array | None  # [chunks,3]: first token, size and sequence; None when all chunks are whole
     valid: Array | None  # [chunks,CHUNK] int32, and
     skips: Array | None  # [chunks]: whether any of those is 0. None when all tokens count
+    valid_bits: Array | None = None  # [chunks,2] int32: `valid` for `Window`, in the streamed passes
 
 
 class Chunking:
@@ -75,14 +78,16 @@ class Chunking:
         if plan.shares_chunks:
             assert self.packing.documents is not None
             documents = chunk_documents(self.packing.documents).reshape(-1, 1, CHUNK).astype(jnp.float32)
-        valid = skips = None
+        valid = skips = bits = None
         if plan.skips:
             tokens = jnp.ones((self.batch, self.length), bool) if self.packing.valid is None else self.packing.valid
             valid = self.split(tokens.astype(jnp.int32))
             skips = 1 - valid.min(1)
+            if plan.streamed:
+                bits = jnp.sum(valid.reshape(-1, 2, 32) << jnp.arange(32, dtype=jnp.int32)[None, None], 2, jnp.int32)
         table = self.table
         chunks = jnp.stack([table.start, table.size, table.sequence], 1) if plan.ragged else None
-        return VarlenTables(documents, self.runs(plan.pieces), chunks, valid, skips)
+        return VarlenTables(documents, self.runs(plan.pieces), chunks, valid, skips, bits)
 
     def runs(self, pieces: int) -> Array:
         first, count = self.table.first[:-1, None], jnp.diff(self.table.first)[:, None]
@@ -100,7 +105,7 @@ class TokenOutput(NamedTuple):
 
 def token_output(plan: Plan, tiles: int, dtype: DTypeLike = jnp.bfloat16) -> TokenOutput:
     width = plan.heads * tiles * TILE
-    tails = shaped((plan.sequences * CHUNK, width), dtype) if plan.ragged else None
+    tails = shaped((plan.sequences * CHUNK, width), dtype) if plan.ragged and not plan.streamed else None
     return TokenOutput(shaped((plan.tokens, width), dtype), tails)
 
 
@@ -114,17 +119,19 @@ class ChunkWindow(NamedTuple):
 
     def source(self, ref: Ref, tile: Array, width: int = TILE) -> Ref:
         """The chunk's rows of a token array; `tile` counts across all heads."""
+        if not on_hopper():
+            return Window(ref, self.start, tile * width, rows=None if isinstance(self.size, int) else self.size)
         return ref.at[pl.ds(self.start, CHUNK), pl.ds(tile * width, width)]
 
     def write(self, value: Tiles, out: TokenOutput, tile: Array) -> None:
         width = value.plain.shape[-1]
 
         def whole() -> None:
-            plgpu.copy_smem_to_gmem(value.plain, self.source(out.body, tile, width))
+            copy_out(value, self.source(out.body, tile, width))
 
         def short() -> None:
             tail = self._replace(start=given(self.sequence) * CHUNK)
-            plgpu.copy_smem_to_gmem(value.plain, tail.source(out.tails, tile, width))
+            copy_out(value, tail.source(out.tails, tile, width))
 
         if out.tails is None:
             whole()

@@ -16,7 +16,7 @@ from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, interpreted, plgp
 from lax_linear.pallas_kernels.mosaic.tiles import cp_async
 from lax_linear.pallas_kernels.mosaic.tiles.cp_async import Window
 from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
-from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, Transposed, publish, synchronize, untransposed
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, Transposed, commit, publish, synchronize, untransposed
 
 
 def start_copy(source: Window | Ref, destination: Tiles | Ref) -> None:
@@ -39,7 +39,7 @@ def wait_for_copies(*, but: int = 0) -> None:
     """Until all groups but that many of the latest have arrived, and every warp of the warpgroup has come here."""
     if not interpreted():
         cp_async.wait(but)
-        synchronize()
+        commit()
 
 
 def write_tile(destination: Window, buffer: Tiles | Transposed, value: Array) -> None:
