@@ -1,6 +1,7 @@
 """Where every parameter is created, and which of them weight decay applies to."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,10 +65,15 @@ class MergedLinear(Linear):
             else:
                 groups.append([width])
         totals = [sum(group) for group in groups]
-        outputs = [jnp.dot(x, columns) for columns in cut(kernel, totals)]
+        outputs = [jnp.dot(*pair) for pair in zip(_chained(x, len(totals)), cut(kernel, totals), strict=True)]
         if bias is not None:
             outputs = [y + lax.broadcast_to_rank(b, y.ndim) for y, b in zip(outputs, cut(bias, totals), strict=True)]
         return [part for y, group in zip(outputs, groups, strict=True) for part in cut(y, group)]
+
+
+def _chained(x: Array, count: int) -> list[Array]:
+    """`x` several times, such that its gradients add up as `a + (b + …)`. Only then does cuBLAS do every addition."""
+    return list(itertools.accumulate(range(count - 1), lambda earlier, _: earlier.copy(), initial=x))
 
 
 def cut(a: Array, widths: Sequence[int]) -> list[Array]:

@@ -1,11 +1,13 @@
 """What makes a training step cheap changes no result: remat, and projections cut at the kernel."""
 
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from benchmarks.offline import compile_for
 from lax_linear import models
@@ -83,3 +85,16 @@ def test_q_k_and_v_are_never_joined_in_memory():
     program = compile_for("a100", lambda layer, x: layer(x), layer, x).as_text()
     assert "causal_conv1d_forward" in program
     assert max(map(int, re.findall(r"\[(?:4,524288|2097152),(\d+)\]", program))) < 2 * HIDDEN
+
+
+@pytest.mark.offline
+def test_the_products_add_up_the_gradient_of_a_merged_projection_s_input():
+    builder = functools.partial(Builder, 2048, jnp.bfloat16, jnp.float32, 0.02, None)
+    layer = jax.eval_shape(lambda: builder(nnx.Rngs(0)).merged_linear(q=2048, k=2048, v=2048, gate=2048))
+    x = jax.ShapeDtypeStruct((4, 4096, 2048), jnp.bfloat16)
+
+    def pull_back(layer, x, cotangents):
+        return jax.vjp(lambda x: layer.slices(x, [2048] * 4), x)[1](cotangents)
+
+    program = compile_for("h100", pull_back, layer, x, [x] * 4, xla_gpu_enable_triton_gemm=False).as_text()
+    assert program.count('"beta":1') == 3
