@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from tests.sharding.meshes import make_mesh, place, run_compiled
 from tests.support import BOUNDS, assert_close, runs_kernel
 
 X, OTHER = np.random.default_rng(0).normal(size=(2, 2, 3, 8))
@@ -82,12 +83,29 @@ def test_the_backward_kernel_works_under_transforms(kind):
         assert_close(jax.jit(jax.shard_map(kernel, in_specs=specs, out_specs=specs))(*arrays), want, 1e-5)
 
 
-def test_a_mesh_leaves_the_norms_to_xla():
-    arrays = norm_inputs((4, 16))
-    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
-        assert not runs_kernel(norm_gradients("add", None), *arrays, name="rms_norm_backward")
-        with pytest.raises(NotImplementedError, match="only inside shard_map"):
-            jax.eval_shape(norm_gradients("add", "triton"), *arrays)
+@pytest.mark.parametrize(
+    ("mesh_kind", "kind", "shape", "spec"),
+    [
+        ("auto", "silu", (2, 3, 2, 16), jax.P("rows", None, "heads")),
+        ("auto", "add", (2, 6, 16), jax.P("rows", "heads")),
+        ("explicit", "add", (2, 3, 16), jax.P("rows")),
+    ],
+)
+def test_on_a_mesh_the_kernel_runs_on_each_shard(mesh_kind, kind, shape, spec):
+    arrays, kernel = norm_inputs(shape), norm_gradients(kind, "triton")
+    want, mesh = jax.jit(norm_gradients(kind, "xla"))(*arrays), make_mesh(mesh_kind, rows=2, heads=2)
+    with jax.set_mesh(mesh), jax.default_device(jax.devices("cpu")[0]):
+        placed = place(arrays, (spec, spec, jax.P()), mesh)
+        got, sent = run_compiled(kernel, *placed)
+        assert runs_kernel(kernel, *placed, name="rms_norm_backward")
+    assert_close(got, want, 1e-5)
+    assert set(sent) == {"all-reduce"} and sent["all-reduce"] <= 2 * shape[-1]  # the weight's gradient
+
+
+def test_the_kernel_refuses_sharded_channels():
+    mesh, spec = make_mesh("explicit", channels=2), jax.P(None, "channels")
+    with jax.set_mesh(mesh), pytest.raises(NotImplementedError, match="only its rows and its heads or tokens"):
+        jax.eval_shape(norm_gradients("add", "triton"), *place(norm_inputs((4, 16)), (spec, spec, jax.P()), mesh))
 
 
 def test_a_float32_residual_stream_stays_float32():

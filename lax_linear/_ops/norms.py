@@ -1,19 +1,23 @@
 """RMS norms, computed in float32 whatever the inputs' dtype."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from lax_linear._ops import backends
 from lax_linear._ops.checks import accumulator_dtype, check_shape, float_array
+from lax_linear._ops.decoding.run import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
-from lax_linear._ops.sharding.shards import auto_devices, mesh_of
+from lax_linear._ops.sharding.shards import mesh_needs, per_shard
 from lax_linear.pallas_kernels.norm import NormOperands
 from lax_linear.pallas_kernels.shard_map_compat import varying_alike
 
+SUM = "rms_norm_sum"  # for `jax.checkpoint` policies
 _ACTIVATIONS = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
@@ -40,7 +44,8 @@ def gated_rms_norm(
         weight: [D], or None for ones.
         eps: added to the mean square.
         activation: "silu" or "sigmoid".
-        implementation: "reference" or "xla", or "triton" for a kernel in the backward pass; None picks the fastest.
+        implementation: "reference" or "xla", or "triton" for a kernel in the backward pass. None picks
+            the fastest.
 
     Returns:
         An array with `x`'s shape and dtype.
@@ -79,8 +84,12 @@ def add_rms_norm(
     """
     x, residual = float_array("x", x), float_array("residual", residual)
     check_shape("residual", residual, {"…,D": x.shape})
-    dtype = accumulator_dtype(x, residual)
-    total = (x.astype(dtype) + residual.astype(dtype)).astype(residual.dtype)
+    if x.dtype == residual.dtype:
+        # cuBLAS takes this sum into the product that makes x. Were x kept for the backward pass, it could not.
+        total = checkpoint_name(x + residual, SUM)
+    else:
+        dtype = accumulator_dtype(x, residual)
+        total = (x.astype(dtype) + residual.astype(dtype)).astype(residual.dtype)
     return _run(total, None, weight, _Form(eps, x.dtype, forks=True), implementation)
 
 
@@ -103,12 +112,25 @@ def _run(
     weight = jnp.ones(x.shape[-1], x.dtype) if weight is None else float_array("weight", weight)
     check_shape("weight", weight, {"D": x.shape[-1:]})
     inputs, form = NormOperands(x, gate, weight.astype(accumulator_dtype(x))), form._replace(eps=float(form.eps))
-    mesh = mesh_of(jax.tree.leaves(inputs))
-    on_mesh = auto_devices(mesh) > 1 or mesh.explicit_axes
-    needs: backends.Needs = {"meshes": "on a mesh it runs only inside shard_map"} if on_mesh else {}
+    # Rows, and then heads or else tokens.
+    axes = "b" * (x.ndim > 1) + "." * (x.ndim - 3) + "h" * (x.ndim > 2) + "."
+    splits = [zip(axes, jax.typeof(a).sharding.spec, strict=False) for a in (x, gate) if a is not None]
+    whole = not any(letter == "." and entry for split in splits for letter, entry in split)
+    needs: backends.Needs = {} if whole else {"meshes": "only its rows and its heads or tokens may be sharded"}
     # XLA loses little here, and splits a norm along any axis: no reason to warn.
     name = choose_implementation("rms_norm", requested, x, needs=needs, warn=False)
-    return _with_kernel(varying_alike(inputs), form, name) if backends.is_kernel(name) else _plain(inputs, form)
+    if not backends.is_kernel(name):
+        return _plain(inputs, form)
+    if not mesh_needs(jax.tree.leaves(inputs)):
+        return _with_kernel(varying_alike(inputs), form, name)
+    on_shards = functools.partial(_on_shards, form=form, name=name, axes=axes)
+    return differentiable_as(on_shards, functools.partial(_plain, form=form))(inputs)
+
+
+@functools.partial(jax.jit, static_argnames=("form", "name", "axes"))
+def _on_shards(inputs: NormOperands, form: _Form, name: str, axes: str) -> tuple[Array, Any]:
+    labels, out_labels = NormOperands._make((axes, axes, ".")), (axes, axes if form.forks else None)
+    return per_shard(lambda own: _with_kernel(own, form, name), (inputs,), (labels,), out_labels, opaque=True)
 
 
 def _plain(inputs: NormOperands, form: _Form) -> tuple[Array, Any]:

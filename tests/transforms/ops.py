@@ -74,7 +74,7 @@ def _op(function, implementations=("reference", "xla"), packing=True, **argument
 
 
 def _norm(function, **second):
-    """test_norms.py transforms the kernel, which takes no mesh."""
+    """test_norms.py transforms the kernels."""
     return _op(functools.partial(function, eps=1e-6), ("xla",), False, x=_KEYS, **second, weight=("", 16))
 
 

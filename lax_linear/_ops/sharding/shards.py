@@ -8,6 +8,7 @@ import jax
 from jax import Array, P, lax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from lax_linear._ops.backends import Needs
 from lax_linear._ops.sharding.automatic import Flat, partitioned
 from lax_linear.pallas_kernels.shard_map_compat import varying_alike
 
@@ -51,6 +52,13 @@ def mesh_of(arrays: Sequence[Array]) -> AbstractMesh:
 def auto_devices(mesh: AbstractMesh) -> int:
     """How many devices the compiler is free to split arrays over."""
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def mesh_needs(arrays: Sequence[Array]) -> Needs:
+    """For an op that `per_shard` does not wrap."""
+    mesh = mesh_of(arrays)
+    on_mesh = auto_devices(mesh) > 1 or mesh.explicit_axes
+    return {"meshes": "on a mesh it runs only inside shard_map"} if on_mesh else {}
 
 
 def _mapped(fn: Flat, arrays: Sequence[Array], labels: list[str], out_labels: list[str], mesh: AbstractMesh) -> Any:
