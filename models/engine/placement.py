@@ -55,8 +55,6 @@ class Placement:
             return NamedSharding(self.mesh, P(*[None] * axis, self._tensor))
 
         def layer(own: Any) -> Any:
-            if getattr(own, "held", None) is not None:  # The fused step takes all of a row's heads.
-                return jax.tree.map(lambda _: self.whole, own)
             return jax.tree.map(lambda a: by_head(a, 2 if is_paged(own) else 1), own)
 
         return Memory(self.whole, tuple(map(layer, memory.model)), tuple(map(layer, memory.proposer)))

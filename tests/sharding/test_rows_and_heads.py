@@ -1,10 +1,16 @@
 """Rows and heads split over devices: the same results, and nothing gathered."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 import lax_linear as ll
+from lax_linear._ops.decoding.plain import with_held
+from lax_linear._ops.decoding.step import delta_step
+from lax_linear.pallas_kernels.decoding import StepOptions
+from tests.decoding.problems import needs_mosaic, step_problem
 from tests.sharding.meshes import make_mesh, place, result_specs, run_compiled
 from tests.support import assert_close, runs_kernel
 from tests.transforms.ops import OPS, PER_TOKEN, assert_matches, every_op, expected, linear, reading, with_gradients
@@ -45,6 +51,29 @@ def test_decoding_sends_nothing(name, implementation, kind):
         got, sent = run_compiled(call, place(op.arrays, op.specs(**NAMES), mesh))
     assert_close(got, want, 5e-5)
     assert not sent
+
+
+@pytest.mark.parametrize(
+    ("kind", "implementation", "key_heads"),
+    [
+        pytest.param("auto", "triton", 2, marks=pytest.mark.slow),
+        pytest.param("auto", "mosaic", 1, marks=[needs_mosaic, pytest.mark.exhaustive]),
+        pytest.param("explicit", "triton", 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_fused_step_leaves_a_state_that_is_split_by_head_where_it_is(kind, implementation, key_heads):
+    x, memory = step_problem((2, key_heads, 4, 64, 64), per_channel=key_heads == 1)
+
+    step, mesh = functools.partial(delta_step, options=StepOptions(1e-6)), make_mesh(kind, rows=2, heads=2)
+    want, wanted = step(x, memory, name="reference")
+    specs = jax.tree.map(lambda a: jax.P("rows", "heads") if a.shape[1] == 4 else jax.P("rows"), memory)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(x, jax.P()), place(memory, specs, mesh)
+        (o, after), sent = run_compiled(functools.partial(step, name=implementation), *placed)
+    assert after.state.addressable_shards[0].data.size == memory.state.size // 4
+    assert sum(sent.values()) <= memory.conv.size < memory.state.size // 8, sent
+    after = jax.device_get(after)
+    assert_close((o, with_held(after.state, after.held), after.conv), (want, wanted.state, wanted.conv), 5e-5)
 
 
 @pytest.mark.exhaustive

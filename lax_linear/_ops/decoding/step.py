@@ -12,10 +12,10 @@ from lax_linear._ops import backends
 from lax_linear._ops.conv import causal_conv1d
 from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.decoding.step_shards import step_per_shard
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.linear.api import linear_attention
 from lax_linear._ops.norms import gated_rms_norm, rms_norm
-from lax_linear._ops.sharding.shards import per_shard
 from lax_linear.pallas_kernels.decay import RawDecay
 from lax_linear.pallas_kernels.decoding import Columns, Held, StepInputs, StepMemory, StepOptions
 
@@ -46,8 +46,7 @@ def delta_step(x: StepInputs, memory: StepMemory, options: StepOptions, name: st
     if not backends.is_kernel(name):
         return plain(x, memory)
     fused = differentiable_as(plain, functools.partial(backends.kernels("decode_step", name).step, options=options))
-    axes = StepInputs._make(["b"] * 5 + [""] * 5), "b"  # The projections' columns mix the heads.
-    return per_shard(fused, (x, memory), axes, jax.tree.map(lambda _: "b", (0, memory)), opaque=True)
+    return step_per_shard(fused, x, memory)
 
 
 def _op_by_op(x: StepInputs, memory: StepMemory, options: StepOptions) -> tuple[Array, StepMemory]:
