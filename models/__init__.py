@@ -1,11 +1,16 @@
 """Flax NNX layers, language models, generation and checkpoints."""
 
+import jax
+
 try:
-    import flax  # noqa: F401
+    import flax.nnx  # noqa: F401
     import safetensors  # noqa: F401
-except ModuleNotFoundError as error:
-    message = f"lax_linear.models needs {error.name}; install it with: pip install 'lax-linear[models]'"
-    raise ModuleNotFoundError(message, name=error.name) from error
+except (ImportError, AttributeError) as error:
+    if isinstance(error, ModuleNotFoundError) and not (name := str(error.name).partition(".")[0]).startswith("jax"):
+        message = f"lax_linear.models needs {name}; install it with: pip install 'lax-linear[models]'"
+        raise ModuleNotFoundError(message, name=name) from error
+    message = f"Flax cannot be imported with JAX {jax.__version__} ({error}). For versions that work together, run: "
+    raise ImportError(message + "pip install --upgrade flax 'lax-linear[models]'", name="flax") from error
 
 from lax_linear.models.block import Block
 from lax_linear.models.cache import Cache

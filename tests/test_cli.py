@@ -68,6 +68,15 @@ def test_bad_numbers_are_refused(steps, capsys):
     assert f"--steps: expected an integer of at least 1, got '{steps}'" in capsys.readouterr().err
 
 
+def test_a_flax_that_does_not_fit_jax_says_what_to_install(tmp_path):
+    (tmp_path / "flax").mkdir()
+    (tmp_path / "flax/__init__.py").write_text("from jax import something_removed")
+    script = "import sys; sys.path.insert(0, sys.argv[1]); from lax_linear.cli import main; sys.exit(main(['train']))"
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "something_removed" in result.stderr and "pip install --upgrade flax 'lax-linear[models]'" in result.stderr
+
+
 def test_a_missing_extra_says_what_to_install():
     script = "import sys; sys.modules['flax'] = None; from lax_linear.cli import main; sys.exit(main(['train']))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -35,10 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would bury an error's one line in a log.
     try:
         return _COMMANDS[arguments.command].run(arguments) or 0
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if error.name not in _EXTRAS:
             raise
-        message = f"{error.name} is not installed; install it with: pip install 'lax-linear[{_EXTRAS[error.name]}]'"
+        missing = f"{error.name} is not installed; install it with: pip install 'lax-linear[{_EXTRAS[error.name]}]'"
+        message = missing if isinstance(error, ModuleNotFoundError) else str(error)
     except (OSError, ValueError, NotImplementedError, FloatingPointError) as error:
         message = str(error)
     except KeyboardInterrupt:

@@ -60,7 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace, plan: recipe.Recipe) -> None:
+    import lax_linear.models  # noqa: F401  (first, as it explains a Flax that cannot be imported)
 
+    # isort: split
     from flax import nnx
 
     from lax_linear.cli import saving
