@@ -3,16 +3,18 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.attention import AttentionOptions
+from lax_linear.pallas_kernels.flash.driver import WIDEST
+from lax_linear.pallas_kernels.flash.softmax import Arithmetic, Scores
 from lax_linear.pallas_kernels.triton import fast_math
 from lax_linear.pallas_kernels.triton.backend import Ref, iota, load, matmul, store, tile_size
-from lax_linear.pallas_kernels.triton.flash.tuning import WIDEST, leading
+from lax_linear.pallas_kernels.triton.flash.tuning import leading
 
 
 class Block(NamedTuple):
@@ -56,34 +58,12 @@ class Block(NamedTuple):
         return (self.row, self.tokens, self.head, leading(width, self.row)), mask
 
 
-class Scores(NamedTuple):
-    """A softmax weight is 2^(values·factor − offset): the factor is kept apart to fuse with the subtraction."""
-
-    values: Array
-    factor: float
-    capped: bool
-
-    def masked(self, visible: Array | None) -> "Scores":
-        return self if visible is None else self._replace(values=jnp.where(visible, self.values, -jnp.inf))
-
-    def weights(self, offset: Array | None) -> Array:
-        if offset is None:
-            return fast_math.exp2(self.values * self.factor)
-        return fast_math.exp2(fast_math.fma(self.values, self.factor, offset * -1.0))
-
-    def backward(self, offset: Array, d_weights: Array, o_dot_do: Array, visible: Array | None) -> tuple[Array, Array]:
-        """The weights, and the gradient of the scaled scores. `o_dot_do` is each query's Σ weights·d_weights."""
-        weights = self.masked(visible).weights(offset)
-        d_scores = weights * (d_weights - o_dot_do)
-        if self.capped:  # unlike a negation, the factor −1 folds into the instruction
-            d_scores *= fast_math.fma(self.values * -1.0, self.values, 1.0)
-        return weights, d_scores
-
-
 def score(rows: Sequence[Array], columns: Sequence[Array], options: AttentionOptions) -> Scores:
     dtype = rows[0].dtype
     products = functools.reduce(operator.add, (matmul(a, b.T, dtype) for a, b in zip(rows, columns, strict=True)))
-    if options.softcap is None:
-        return Scores(products, options.scale * fast_math.LOG2_E, False)
+    return Scores.of(products, options, arithmetic(dtype))
+
+
+def arithmetic(dtype: Any) -> Arithmetic:
     tanh = jnp.tanh if dtype == jnp.float32 else fast_math.rough_tanh
-    return Scores(tanh(products * (options.scale / options.softcap)), options.softcap * fast_math.LOG2_E, True)
+    return Arithmetic(fast_math.exp2, fast_math.log2, tanh, fast_math.reciprocal, fast_math.fma, lambda a: a[:, None])

@@ -1,10 +1,4 @@
-"""The gradients of FlashAttention-2 (Dao, arXiv:2307.08691), from the weights p = e^(s − logsumexp):
-
-    ds = p·(do vᵀ − Σ o·do), times 1 − tanh² under a softcap
-    dq = scale·ds k,  dk = scale·dsᵀ q,  dv = pᵀ do
-
-Queries and keys each get a pass that recomputes the weights, so no sum needs atomics.
-"""
+"""The gradients. Queries and keys each get a pass that recomputes the weights, so no sum needs atomics."""
 
 from typing import Any
 
@@ -76,22 +70,14 @@ def key_gradients(
     o_dot_do: Array,
     logsumexp: Array,
     do: Array,
-) -> tuple[Array, ...]:
+) -> list[Array]:
     """The gradient of each part of k, then of the values. Scores are transposed, with the keys as rows."""
-    batch, length, key_heads, _ = x.values.shape
-    blocks, group = -(-length // tiling.resident), do.shape[2] // key_heads
-    # One program sums over a whole group of query heads, unless that leaves too few programs or makes those for a
-    # packed document's sinks, which all its queries see, much longer still.
-    splits = group if options.sinks or batch * blocks * key_heads < tuning.TUNING.key_gradient_programs else 1
-    # Further programs for the sinks of the first block.
-    sink_programs = min(blocks // 3, tuning.TUNING.most_sink_programs) if options.sinks else 0
+    jobs, group = tuning.TUNING.key_jobs(x, options, tiling.resident), do.shape[2] // x.values.shape[2]
+    splits = jobs.grid[3]
 
     def kernel(inputs: Any, results: Any, row: Array, job: Array, head: Array, split: Array) -> None:
-        (x, visibility, all_ranges, o_dot_do_ref, logsumexp_ref, do_ref), (main, extra) = inputs, results
-        number = jnp.maximum(job - sink_programs, 0)
-        sink_split = None
-        if sink_programs:
-            sink_split = jnp.where(number == 0, job, 0), jnp.where(number == 0, jnp.int32(sink_programs + 1), 1)
+        (x, visibility, all_ranges, o_dot_do_ref, logsumexp_ref, do_ref) = inputs
+        number, sink_split = jobs.block(job)
         keys = Block(row, head, number, tiling.resident)
         begin, end = keys.per_token(visibility.begin), keys.per_token(visibility.end)
         live_keys = keys._replace(live=begin < end) if options.empty_rows else keys
@@ -117,7 +103,7 @@ def key_gradients(
 
             return visit_blocks(ranges, visit, sums, wanted if options.scattered else None, sink_split)
 
-        sums = [keys.zeros(ref) for ref in main]
+        sums = [keys.zeros(ref) for ref in results[0]]
         *dk, dv = (
             add_head(split, sums) if splits == group else lax.fori_loop(jnp.int32(0), jnp.int32(group), add_head, sums)
         )
@@ -127,10 +113,7 @@ def key_gradients(
             for ref, total in zip(refs, totals, strict=True):
                 keys.store(ref, total, *leading)
 
-        if sink_programs:
-            lax.cond(number == 0, lambda: write(extra, job, split), lambda: write(main, split))
-        else:
-            write(main, split)
+        jobs.write(write, results, number, job, split)
 
     padded = visibility.padded(tiling.streamed, tiling.resident)
     all_ranges = find_ranges(padded, tiling.streamed, tiling.resident, resident_keys=True)
@@ -142,20 +125,10 @@ def key_gradients(
         _whole_blocks(logsumexp, tiling.streamed),
         do,
     )
-    main = [jax.ShapeDtypeStruct((splits, *a.shape), a.dtype) for a in (*x.k, x.values)]
-    extra = [
-        jax.ShapeDtypeStruct((sink_programs + 1, splits, batch, tiling.resident, *a.shape[3:]), a.dtype)
-        for a in main
-        if sink_programs
-    ]
-    grid = (batch, sink_programs + blocks, key_heads, splits)
-    main, extra = launch(kernel, inputs, (main, extra), name="flash_key_gradients", grid=grid, schedule=tiling.schedule)
-    gradients = [part[0] if splits == 1 else part.sum(0, jnp.float32).astype(do.dtype) for part in main]
-    for i, part in enumerate(extra):
-        gradients[i] = lax.dynamic_update_slice_in_dim(
-            gradients[i], part.sum((0, 1), jnp.float32).astype(do.dtype), 0, 1
-        )
-    return tuple(gradients)
+    results = launch(
+        kernel, inputs, jobs.results(x), name="flash_key_gradients", grid=jobs.grid, schedule=tiling.schedule
+    )
+    return jobs.gradients(*results)
 
 
 def _whole_blocks(per_query: Array, block: int) -> Array:

@@ -14,21 +14,14 @@ from lax_linear.pallas_kernels.attention import (
     may_see,
     sees,
 )
-from lax_linear.pallas_kernels.triton.flash.block_ranges import (
-    BlockRanges,
-    Carry,
-    find_ranges,
-    read_ranges,
-    visit_blocks,
-)
+from lax_linear.pallas_kernels.flash.ranges import BlockRanges, with_last_query_repeated
+from lax_linear.pallas_kernels.triton.flash.block_ranges import Carry, find_ranges, read_ranges, visit_blocks
 from lax_linear.pallas_kernels.triton.flash.blocks import Block
 from lax_linear.pallas_kernels.triton.flash.tuning import Tiling
 
 
 def plan_for_queries(visibility: Visibility, tiling: Tiling) -> tuple[Visibility, BlockRanges]:
-    # Spare rows of the last block repeat its last query, so they do not force a mask on every block of keys.
-    time = jnp.pad(visibility.time, ((0, 0), (0, -visibility.time.shape[1] % tiling.resident)), mode="edge")
-    padded = visibility._replace(time=time).padded(tiling.resident, tiling.streamed)
+    padded = with_last_query_repeated(visibility, tiling.resident).padded(tiling.resident, tiling.streamed)
     return padded, find_ranges(padded, tiling.resident, tiling.streamed)
 
 

@@ -7,10 +7,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.attention import AttentionOperands
+from lax_linear.pallas_kernels.flash.driver import WIDEST
+from lax_linear.pallas_kernels.flash.splitting import Splitting
 from lax_linear.pallas_kernels.target import current_target
 from lax_linear.pallas_kernels.triton.backend import Schedule, tile_size
 
-WIDEST = 512
 _SHARED_KB = {(8, 0): 150, (9, 0): 224, (10, 0): 180}  # for tiles, by compute capability
 
 
@@ -29,17 +30,12 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(Splitting):
     # For 16-bit heads of 128 channels on Hopper; `fitted` shrinks them for everything else.
     forward: Tiling = Tiling(resident=128, streamed=64, warps=8, stages=3)
     query_gradients: Tiling = Tiling(resident=128, streamed=64, warps=8, stages=3)
     key_gradients: Tiling = Tiling(resident=128, streamed=64, warps=8, stages=2)
     whole_rows: int = 320  # the most channels of which one warp sums 16 whole rows
-    few_queries: int = 32  # up to so many, a group's heads share a program
-    forward_programs: int = 256  # the keys are split until there are so many
-    most_splits: int = 64
-    key_gradient_programs: int = 512  # with fewer, each head of a group gets its own
-    most_sink_programs: int = 15
 
 
 TUNING = Tuning()

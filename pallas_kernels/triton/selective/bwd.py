@@ -1,10 +1,4 @@
-"""The selective scan backwards. As in Mamba (arXiv:2312.00752) it recomputes the states, here a chunk at a time.
-
-dh_t = dy_t·c_t + e^(Δ_{t+1}·a)·dh_{t+1},  w_t = dh_t·e^(Δ_t·a)·h_{t−1}
-dx_t = Δ_t·Σ dh_t·b_t + d·dy_t,  dΔ_t = Σ (x_t·dh_t·b_t + w_t·a)     sums over the states
-db_t = Σ Δ_t·x_t·dh_t,  dc_t = Σ dy_t·h_t                            over the channels
-da = Σ Δ_t·w_t,  dd = Σ dy_t·x_t                                     over the tokens
-"""
+"""The selective scan backwards. `pallas_kernels/selective/driver.py` has the equations."""
 
 from typing import Any, NamedTuple
 
@@ -13,17 +7,10 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels.decay import LOG2_E
 from lax_linear.pallas_kernels.records import shaped
+from lax_linear.pallas_kernels.selective.runs import CHANNELS, MOST_STATES, Runs
 from lax_linear.pallas_kernels.triton.backend import iota, launch, matmul, store
 from lax_linear.pallas_kernels.triton.fast_math import fma
-from lax_linear.pallas_kernels.triton.selective.program import (
-    GROUP,
-    MOST_STATES,
-    Inputs,
-    Program,
-    Runs,
-    Settings,
-    add_products,
-)
+from lax_linear.pallas_kernels.triton.selective.program import GROUP, Inputs, Program, Settings, add_products
 
 
 class Gradients(NamedTuple):
@@ -95,7 +82,7 @@ def reverse_scan(inputs: Inputs, runs: Runs, settings: Settings, saved: Array, d
         results.d[run, program.channels], results.dt_bias[run, program.channels] = dd, d_bias
 
     count, channels, tuning = d_final.shape[0], inputs.a.shape[1], settings.tuning
-    blocks = channels // tuning.channels
+    blocks = channels // CHANNELS
     per_state, per_channel = (shaped(shape, jnp.float32) for shape in (d_final.shape, (count, channels)))
     dx, d_dt = (shaped(a.shape, a.dtype) for a in (inputs.x, inputs.dt))
     shared = shaped((blocks, saved.shape[0], MOST_STATES, 2 * tuning.chunk), sum_dtype)

@@ -1,8 +1,4 @@
-"""Mamba's selective scan (Gu and Dao, arXiv:2312.00752), with Δ = softplus(dt + dt_bias):
-
-h_t = e^(Δ_t·a)·h_{t−1} + Δ_t·x_t·b_t
-y_t = Σ c_t·h_t + d·x_t
-"""
+"""The selective scan forwards. `pallas_kernels/selective/driver.py` has the equations."""
 
 from typing import Any
 
@@ -10,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lax_linear.pallas_kernels.selective.runs import CHANNELS, Runs
 from lax_linear.pallas_kernels.triton.backend import launch
 from lax_linear.pallas_kernels.triton.fast_math import fma
-from lax_linear.pallas_kernels.triton.selective.program import Inputs, Program, Runs, Settings, add_products
+from lax_linear.pallas_kernels.triton.selective.program import Inputs, Program, Settings, add_products
 
 
 def scan(inputs: Inputs, runs: Runs, settings: Settings, initial: Array, slots: int) -> tuple[Array, Array, Any]:
@@ -48,5 +45,5 @@ def scan(inputs: Inputs, runs: Runs, settings: Settings, initial: Array, slots: 
         jax.ShapeDtypeStruct(initial.shape, jnp.float32),
         jax.ShapeDtypeStruct((slots, *inputs.a.shape), jnp.float32) if slots else None,
     )
-    grid, schedule = (initial.shape[0], inputs.a.shape[1] // settings.tuning.channels), settings.tuning.schedule
+    grid, schedule = (initial.shape[0], inputs.a.shape[1] // CHANNELS), settings.tuning.schedule
     return launch(kernel, (inputs, runs, initial), results, name="selective_scan_forward", grid=grid, schedule=schedule)

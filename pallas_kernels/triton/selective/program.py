@@ -1,4 +1,4 @@
-"""How the work is cut up, and how a program reads its share.
+"""How a program reads its share of the work.
 
 A program is one warp that takes 32 channels through a run of tokens, a chunk at a time. A channel's states come in
 groups of four: a tile [channels,4] loads as one 16-byte vector a thread, which makes Triton keep whole rows in a
@@ -12,18 +12,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from lax_linear.pallas_kernels.packing import Packing
+from lax_linear.pallas_kernels.selective.driver import softplus_and_slope
+from lax_linear.pallas_kernels.selective.runs import CHANNELS, Runs
 from lax_linear.pallas_kernels.triton import fast_math
 from lax_linear.pallas_kernels.triton.backend import Ref, iota, load, store
 from lax_linear.pallas_kernels.triton.fast_math import fma
 from lax_linear.pallas_kernels.triton.selective.tuning import Tuning
 
 GROUP = 4
-MOST_STATES = 16
 
 
 @dataclass(frozen=True)
@@ -45,33 +44,6 @@ class Inputs(NamedTuple):
     dt_bias: Array
     valid: Array | None  # [B,T] int32
     starts: Array | None  # [B,T] int32: where the state resets
-
-
-class Runs(NamedTuple):
-    """Sequences or their pieces, [sequences·pieces]. Chunk i of a run has slot `slot + i` in arrays per chunk."""
-
-    row: Array
-    start: Array
-    stop: Array
-    slot: Array
-
-
-def count_slots(packing: Packing, batch: int, length: int, chunk: int) -> int:
-    return batch * -(-length // chunk) if packing.boundaries is None else length // chunk + packing.num_states(batch)
-
-
-def cut_runs(packing: Packing, shape: tuple[int, ...], programs: int, tuning: Tuning) -> Runs:
-    batch, length, channels = shape
-    if packing.boundaries is not None:
-        start, stop = packing.boundaries[:-1], packing.boundaries[1:]
-        return Runs(jnp.zeros_like(start), start, stop, start // tuning.chunk + iota(start.shape))
-    chunks = -(-length // tuning.chunk)
-    wanted = min(programs // (batch * -(-channels // tuning.channels)), tuning.most_pieces)
-    pieces = max(1, min(wanted, length // tuning.shortest_run))
-    each = -(-chunks // pieces)
-    row, first = (a.ravel() for a in np.meshgrid(np.arange(batch), np.arange(0, chunks, each), indexing="ij"))
-    table = row, first * tuning.chunk, np.minimum((first + each) * tuning.chunk, length), row * chunks + first
-    return Runs(*(jnp.asarray(column, jnp.int32) for column in table))
 
 
 class Token(NamedTuple):
@@ -99,7 +71,7 @@ class Program:
     def __init__(self, inputs: Inputs, runs: Runs, settings: Settings, run: Array, block: Array) -> None:
         self.inputs, self.settings, self.run = inputs, settings, run
         self.row, self.start, self.stop, self.slot = (column[run] for column in runs)
-        self.chunk, self.width = settings.tuning.chunk, settings.tuning.channels
+        self.chunk, self.width = settings.tuning.chunk, CHANNELS
         if not settings.ragged:
             self.start = pl.multiple_of(self.start, self.chunk)
         self.chunks = lax.div(self.stop - self.start + (self.chunk - 1), jnp.int32(self.chunk))
@@ -147,7 +119,8 @@ class Program:
         valid, starts = (None if ref is None else ref[self.row, index] != 0 for ref in self.inputs[-2:])
         live = _both(inside, valid)
         x, dt = (self.load(ref, index, live) for ref in self.inputs[:2])
-        delta, slope = _softplus(dt + self._bias) if self.settings.softplus else (dt + self._bias, jnp.ones_like(dt))
+        dt += self._bias
+        delta, slope = softplus_and_slope(fast_math, dt) if self.settings.softplus else (dt, jnp.ones_like(dt))
         if live is not None:
             delta, slope = jnp.where(live, delta, 0.0), jnp.where(live, slope, 0.0)
         return Token(index, x, delta, slope, inside, live, starts)
@@ -163,12 +136,3 @@ def add_products(total: Array, u: Array, v: Array) -> Array:
 def _both(*conditions: Array | None) -> Array | None:
     given = [c for c in conditions if c is not None]
     return functools.reduce(operator.and_, given) if given else None
-
-
-def _softplus(x: Array) -> tuple[Array, Array]:
-    """softplus(x) and its slope."""
-    e = fast_math.exp2(-fast_math.LOG2_E * jnp.abs(x))
-    # The logarithm's error is absolute, so the small steps that Mamba starts with need the series.
-    series = e * fma(e, fma(e, fma(e, -1 / 4, 1 / 3), -1 / 2), 1.0)
-    log1p = jnp.where(e < 1 / 24, series, fast_math.log2(1 + e) * (1 / fast_math.LOG2_E))
-    return jnp.where(x > 0, x, 0.0) + log1p, jnp.where(x > 0, 1.0, e) * fast_math.reciprocal(1 + e)

@@ -1,7 +1,4 @@
-"""The state that each piece of a row starts from, so that all run at once (Martin and Cundy, arXiv:1709.04057).
-
-h_end = e^(a·ΣΔ)·h_start + offset, where the offset is what a scan from zero ends with
-"""
+"""The state that each piece of a row starts from, so that all run at once."""
 
 from typing import Any
 
@@ -9,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lax_linear.pallas_kernels.selective.driver import through_piece
+from lax_linear.pallas_kernels.selective.runs import CHANNELS, Runs
 from lax_linear.pallas_kernels.triton.backend import launch
 from lax_linear.pallas_kernels.triton.fast_math import exp2, fma
-from lax_linear.pallas_kernels.triton.selective.program import GROUP, Inputs, Program, Runs, Settings
+from lax_linear.pallas_kernels.triton.selective.program import GROUP, Inputs, Program, Settings
 
 
 def incoming_states(inputs: Inputs, runs: Runs, settings: Settings, outer: Array, dy: Array | None = None) -> Array:
@@ -19,7 +18,7 @@ def incoming_states(inputs: Inputs, runs: Runs, settings: Settings, outer: Array
     pieces = runs.row.shape[0] // outer.shape[0]
     if pieces == 1:
         return outer
-    blocks = inputs.a.shape[1] // settings.tuning.channels
+    blocks = inputs.a.shape[1] // CHANNELS
     summaries = _summarise(inputs, runs, settings, dy, blocks)
 
     def kernel(refs: Any, result: Any, sequence: Array, block: Array) -> None:
@@ -30,7 +29,7 @@ def incoming_states(inputs: Inputs, runs: Runs, settings: Settings, outer: Array
             run = sequence * pieces + (step if dy is None else pieces - 1 - step)
             terms = zip(states, program.load_states(decays, run), program.load_states(added, run), strict=True)
             program.store_states(result, states, run)
-            return [jnp.where(decay == 0, 0.0, state * decay) + rest for state, decay, rest in terms]
+            return [through_piece(*term) for term in terms]
 
         lax.fori_loop(jnp.int32(0), jnp.int32(pieces), through, program.load_states(outer, sequence))
 

@@ -1,0 +1,1 @@
+"""What the kernels of FlashAttention-2 (Dao, arXiv:2307.08691) share on every backend."""

@@ -1,0 +1,1 @@
+"""What the selective scan's kernels share on every backend."""
