@@ -22,13 +22,16 @@ from jax.experimental import pallas as pl
 from lax_linear.pallas_kernels.attention import NEVER
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, unavailable
 from lax_linear.pallas_kernels.mosaic.tiles import fragments
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, end_group, start_copy, wait_for_copies, write_tile
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, narrow, per_row
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
-from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, publish
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, commit, publish
 from lax_linear.pallas_kernels.pages import PagedOperands, PagedOptions
-from lax_linear.pallas_kernels.target import Target
+from lax_linear.pallas_kernels.target import Target, current_target
 
 _WIDTHS = (64, 128, 192, 256)
+_TILE_BYTES, _REDUCTION_BYTES = 2 * TILE * TILE, 2048
 _LOG2_E = math.log2(math.e)
 
 
@@ -63,7 +66,11 @@ class _Plan:
 
     @property
     def stages(self) -> int:
-        return 3 if self.key_tiles + self.value_tiles >= TUNING.wide_page else 2
+        page = self.key_tiles + self.value_tiles
+        room = (current_target().shared_memory - _REDUCTION_BYTES) // _TILE_BYTES - max(
+            self.key_tiles, self.value_tiles
+        )
+        return min(3 if page >= TUNING.wide_page else 2, room // page)
 
 
 def unsupported(x: PagedOperands, target: Target) -> str | None:
@@ -75,7 +82,7 @@ def unsupported(x: PagedOperands, target: Target) -> str | None:
         return f"a page must hold {TILE} tokens, not {x.v.shape[1]}"
     if x.k[0].shape[3] not in _WIDTHS or x.v.shape[3] not in _WIDTHS:
         return f"K = {x.k[0].shape[3]} and V = {x.v.shape[3]} must be multiples of 64 up to 256"
-    return unavailable(target)
+    return unavailable(target, "tensor_cores")
 
 
 def attend(x: PagedOperands, options: PagedOptions) -> Array:
@@ -98,14 +105,15 @@ def attend(x: PagedOperands, options: PagedOptions) -> Array:
     skipped = jnp.maximum(oldest // TILE - _sink_pages(options), 0)
     k, v = (a.reshape(-1, key_heads * a.shape[3]) for a in (k, v))
 
-    shared = {
+    shared: dict[str, Any] = {
         "q": TileArray((max(plan.key_tiles, plan.value_tiles),)),  # and in the end the output
         "k": TileArray((plan.stages, plan.key_tiles)),
         "v": TileArray((plan.stages, plan.value_tiles)),
-        "q_ready": plgpu.Barrier(num_arrivals=plan.key_tiles),
-        "k_ready": plgpu.Barrier(num_arrivals=plan.key_tiles, num_barriers=plan.stages),
-        "v_ready": plgpu.Barrier(num_arrivals=plan.value_tiles, num_barriers=plan.stages),
     }
+    if on_hopper():
+        shared["q_ready"] = plgpu.Barrier(num_arrivals=plan.key_tiles)
+        shared["k_ready"] = plgpu.Barrier(num_arrivals=plan.key_tiles, num_barriers=plan.stages)
+        shared["v_ready"] = plgpu.Barrier(num_arrivals=plan.value_tiles, num_barriers=plan.stages)
     outputs = (
         jax.ShapeDtypeStruct((math.prod(plan.grid) * rows, value_dim), v.dtype),
         jax.ShapeDtypeStruct((*plan.grid, TILE), jnp.float32),
@@ -132,7 +140,7 @@ def _joined(o: Array, log_weights: Array) -> Array:
 
 def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNamespace, *place: Array) -> None:
     (tile, head, row_tile, split), (o, log_weights) = place, outputs
-    _, key_heads, row_tiles, splits = plan.grid
+    (_, key_heads, row_tiles, splits), tma = plan.grid, on_hopper()
     end, skipped = x.ends[tile, row_tile], x.skipped[tile, row_tile]
     steps = _ceiling(end, TILE) - skipped
     span = jnp.maximum(_ceiling(steps, splits), TUNING.least_pages)
@@ -149,16 +157,29 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         @pl.when(step < count)
         def _start() -> None:
             for n in range(tiles):
-                source = getattr(x, name).at[pl.ds(page * TILE, TILE), pl.ds((head * tiles + n) * TILE, TILE)]
-                ready = getattr(shared, f"{name}_ready").at[slot]
-                plgpu.copy_gmem_to_smem(source, getattr(shared, name)[slot, n].plain, ready)
+                source = Window(getattr(x, name), page * TILE, (head * tiles + n) * TILE)
+                if tma:
+                    ready = getattr(shared, f"{name}_ready").at[slot]
+                    plgpu.copy_gmem_to_smem(_slice(source), getattr(shared, name)[slot, n].plain, ready)
+                else:
+                    start_copy(source, getattr(shared, name)[slot, n])
+
+        if not tma:
+            end_group()
+
+    def wait(name: str, slot: Array) -> None:
+        """Keys and values take turns, so without TMA the oldest group of copies is always the one that is due."""
+        if tma:
+            plgpu.barrier_wait(getattr(shared, f"{name}_ready").at[slot])
+        else:
+            wait_for_copies(but=2 * plan.stages - 1)
 
     def add_page(positions: Array, step: Array, sums: tuple[Array, Array, list[Array]]) -> Any:
         (largest, total, weighted), slot = sums, lax.rem(step, jnp.int32(plan.stages))
         first, upcoming = page_number(step) * TILE, x.tables[tile, page_number(step + plan.stages)]
-        plgpu.barrier_wait(shared.k_ready.at[slot])
+        wait("k", slot)
         scores = matmul(*((shared.q[n], shared.k[slot, n].T) for n in range(plan.key_tiles)))
-        plgpu.commit_smem()  # every warp has read the keys before the copy overwrites them
+        commit()  # every warp has read the keys before the copy overwrites them
         copy("k", step + plan.stages, upcoming)
 
         scores = _masked(plan.options, scores, positions, first)
@@ -167,7 +188,7 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         total, weights = total * shrink + weights.sum(1), narrow(weights)
         weighted = [part * per_row(shrink) for part in weighted]
 
-        plgpu.barrier_wait(shared.v_ready.at[slot])
+        wait("v", slot)
         values = [shared.v[slot, n] for n in range(plan.value_tiles)]
 
         @pl.when(first + TILE > end)
@@ -176,13 +197,13 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
                 publish((part, keep(fragments.rows() < end - first, part.load())))
 
         weighted = results([AsyncMatmul((weights, v), onto=part) for v, part in zip(values, weighted, strict=True)])
-        plgpu.commit_smem()
+        commit()
         copy("v", step + plan.stages, upcoming)
         return new_largest, total, weighted
 
-    def rows_of(ref: Ref, index: Array, n: int) -> tuple[Ref, Ref]:
-        """In global and in shared memory. The tile's other rows hold anything, which stays in those rows."""
-        return ref.at[pl.ds(index * plan.rows, plan.rows), pl.ds(n * TILE, TILE)], shared.q[n].plain.at[: plan.rows]
+    def rows_of(ref: Ref, index: Array, n: int) -> Window:
+        """With TMA the tile's other rows hold anything, which stays in those rows."""
+        return Window(ref, index * plan.rows, n * TILE, None if plan.rows == TILE else plan.rows)
 
     @pl.when(count <= 0)
     def _idle() -> None:
@@ -191,21 +212,35 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
     @pl.when(count > 0)
     def _walk() -> None:
         for n in range(plan.key_tiles):
-            plgpu.copy_gmem_to_smem(*rows_of(x.q, item, n), shared.q_ready)
+            if tma:
+                plgpu.copy_gmem_to_smem(
+                    _slice(rows_of(x.q, item, n)), shared.q[n].plain.at[: plan.rows], shared.q_ready
+                )
+            else:
+                start_copy(rows_of(x.q, item, n), shared.q[n])  # in one group with the first keys
         steps = list(map(jnp.int32, range(plan.stages)))
         for step, page in [(step, x.tables[tile, page_number(step)]) for step in steps]:
             copy("k", step, page)
             copy("v", step, page)
         positions = fragments.load_per_row(x.positions.at[tile, row_tile])
-        plgpu.barrier_wait(shared.q_ready)
+        if tma:
+            plgpu.barrier_wait(shared.q_ready)
         empty = fragments.row_zeros() - 1e30, fragments.row_zeros(), [fragments.zeros()] * plan.value_tiles
         largest, total, weighted = repeat(0, count, functools.partial(add_page, positions), empty)
         log_weights[place] = largest + jnp.log2(total)
         share = 1 / total
         for n, part in enumerate(weighted):
-            publish((shared.q[n], part * per_row(share)))
-            plgpu.copy_smem_to_gmem(*rows_of(o, item * splits + split, n)[::-1])
-        plgpu.wait_smem_to_gmem(0)
+            if tma:
+                publish((shared.q[n], part * per_row(share)))
+                plgpu.copy_smem_to_gmem(shared.q[n].plain.at[: plan.rows], _slice(rows_of(o, item * splits + split, n)))
+            else:
+                write_tile(rows_of(o, item * splits + split, n), shared.q[n], part * per_row(share))
+        if tma:
+            plgpu.wait_smem_to_gmem(0)
+
+
+def _slice(window: Window) -> Ref:
+    return window.matrix.at[pl.ds(window.row, window.rows or TILE), pl.ds(window.column, TILE)]
 
 
 def _masked(options: PagedOptions, scores: Array, positions: Array, first: Array) -> Array:

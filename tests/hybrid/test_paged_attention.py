@@ -8,7 +8,7 @@ import pytest
 
 from tests.hybrid.paged_problems import attend, problem
 from tests.linear.problems import skip_without_mosaic
-from tests.support import BOUNDS, assert_close, assert_same_bits, runs_kernel
+from tests.support import BOUNDS, assert_close, assert_same_bits, lower_for, runs_kernel
 
 WINDOW = {"window": 70, "sinks": 3, "softcap": 5.0, "start": 1}
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -54,6 +54,19 @@ def test_the_kernel(spans, heads, dims, packed, options):
     run = jax.jit(lambda x: attend(**x, implementation="mosaic", **options))
     assert runs_kernel(run, x, name="paged_attention")
     assert_close(run(x), one_by_one(x, **options), BOUNDS["bfloat16"][0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "spans", "dims", "options"),
+    [
+        pytest.param("sm_80", [(0, 0), (196, 199)], (64, 64), {}, marks=pytest.mark.slow),
+        pytest.param("sm_89", [(63, 64), (200, 230)], (256, 256), WINDOW, marks=EXHAUSTIVE),
+        pytest.param("sm_100", [(500, 570), (0, 5)], (192, 256), {}, marks=EXHAUSTIVE),
+    ],
+)
+def test_the_mosaic_kernel_without_wgmma(architecture, spans, dims, options):
+    with lower_for(architecture):
+        test_the_kernel(spans, (3, 1), dims, None, options)
 
 
 @pytest.mark.gpu
