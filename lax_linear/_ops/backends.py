@@ -32,7 +32,8 @@ class Backend(NamedTuple):
 
 
 _FLASH = Backend("pallas_kernels.triton.flash.driver", ("any_visibility", "softcap"))
-_ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH}
+_MOSAIC_FLASH = _FLASH._replace(module="pallas_kernels.mosaic.flash.driver")
+_ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH, "mosaic": _MOSAIC_FLASH}
 
 # Fastest first.
 BACKENDS: dict[str, dict[str, Backend]] = {
@@ -51,7 +52,10 @@ BACKENDS: dict[str, dict[str, Backend]] = {
     "causal_conv1d": {"triton": Backend("pallas_kernels.triton.conv")},
     "prompt_conv": {"mosaic": Backend("pallas_kernels.mosaic.conv")},
     "rms_norm": {"triton": Backend("pallas_kernels.triton.norm")},
-    "selective_scan": {"triton": Backend("pallas_kernels.triton.selective.driver")},
+    "selective_scan": {
+        "triton": Backend("pallas_kernels.triton.selective.driver"),
+        "mosaic": Backend("pallas_kernels.mosaic.selective.driver"),
+    },
     "softmax_attention": _ATTENTION,
     "latent_attention": _ATTENTION,
     "paged_attention": {"mosaic": Backend("pallas_kernels.mosaic.paged_attention")},

@@ -16,19 +16,10 @@ from lax_linear.pallas_kernels.attention import NEVER, Visibility
 from lax_linear.pallas_kernels.triton.flash import tuning
 from lax_linear.pallas_kernels.triton.flash.block_ranges import find_ranges, read_ranges, visit_blocks
 from tests.hybrid import attention_problems, test_latent_attention, test_scans
-from tests.hybrid.gradients import assert_matches, widened, with_gradients
-from tests.support import assert_same_bits, pretend_device, runs_kernel
+from tests.hybrid.gradients import assert_matches, check_kernel, widened, with_gradients
+from tests.support import assert_same_bits, pretend_device
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-
-
-def check_kernel(op, inputs, dtype, kernel, narrow=None, **options):
-    inputs = inputs | {name: inputs[name].astype(jnp.dtype(dtype)) for name in narrow or inputs}
-    fn = functools.partial(op, **options, implementation="triton")
-    assert runs_kernel(functools.partial(with_gradients, fn), inputs, name=kernel)
-    got = with_gradients(fn, inputs)
-    want = with_gradients(functools.partial(op, **options, implementation="reference"), widened(inputs))
-    assert_matches(got, want, dtype)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import lax_linear as ll
-from benchmarks.offline import GPUS, compile_for
+from benchmarks.offline import GPUS, compile_for, mosaic_usage
+from tests.hybrid import paged_problems
 
 pytestmark = pytest.mark.offline
 
@@ -16,7 +17,7 @@ def shaped(dtype, *shapes):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
-def compile_both_passes(gpu, fn, arrays, **integers):
+def compile_both_passes(gpu, fn, arrays, compile_for=compile_for, **integers):
     def both(arrays, integers):
         outputs, pull = jax.vjp(functools.partial(fn, **integers), *arrays)
         return outputs, pull(outputs)
@@ -64,3 +65,38 @@ def test_latent_decoding_copies_no_cache(gpu):
     compiled = compile_for(gpu, decode, arrays, *shaped(jnp.int32, (8, 1), cache))
     assert "flash_forward" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * 16384 * 512 * 2 / 4
+
+
+def on_cards(*cases):
+    """Only the first runs in CI."""
+    return [cases[0], *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases[1:])]
+
+
+def assert_fits(usage, kernels, spilled_bytes=64):
+    assert len(usage) == kernels and all(kernel.spilled_bytes <= spilled_bytes for kernel in usage.values()), usage
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    on_cards(("l4", jnp.bfloat16), ("t4", jnp.float16), *((gpu, jnp.float32) for gpu in ("a100", "b200", "rtx5090"))),
+)
+def test_mosaic_selective_scan_fits(gpu, dtype):
+    x, b = (8, 2048, 1536), (8, 2048, 16)
+    fn = functools.partial(ll.selective_scan, implementation="mosaic")
+    assert_fits(compile_both_passes(gpu, fn, shaped(dtype, x, x, (1536, 16), b, b), mosaic_usage), 2, 256)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dim"),
+    on_cards(("l4", 128), ("a100", 128), ("a10", 512), ("h100", 128), ("h100", 256), ("b200", 192), ("rtx5090", 128)),
+)
+def test_mosaic_flash_attention_fits(gpu, dim):
+    fn = functools.partial(ll.softmax_attention, window=1024, sinks=4, softcap=50.0, implementation="mosaic")
+    arrays = shaped(jnp.bfloat16, (1, 4000, 4, dim), (1, 4000, 2, dim), (1, 4000, 2, dim))
+    assert_fits(compile_both_passes(gpu, fn, arrays, mosaic_usage, mask=(1, 4000)), 3, 64 if dim < 512 else 320)
+
+
+@pytest.mark.parametrize(("gpu", "dim"), on_cards(("l4", 256), ("a100", 256), ("b200", 128), ("rtx5090", 192)))
+def test_mosaic_paged_attention_fits(gpu, dim):
+    x = paged_problems.problem([(0, 1), (296, 299)], (12, 2), (dim, dim))
+    assert_fits(mosaic_usage(gpu, lambda x: paged_problems.attend(**x, implementation="mosaic"), x), 1)

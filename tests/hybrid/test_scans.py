@@ -14,7 +14,8 @@ from tests.support import assert_close, assert_same_bits
 
 LENGTH = 37
 PER_TOKEN = {"selective_scan": ("x", "dt", "b", "c"), "lti_scan": ("u",), "channel_attention": ("q", "k", "v")}
-FAST = [("selective_scan", "xla"), ("selective_scan", "triton"), ("lti_scan", "xla"), ("channel_attention", "xla")]
+FAST = [(op, "xla") for op in PER_TOKEN] + [("selective_scan", "triton")]
+FAST += [pytest.param("selective_scan", "mosaic", marks=pytest.mark.exhaustive)]
 ALL = FAST + [(op, "reference") for op in PER_TOKEN]
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
