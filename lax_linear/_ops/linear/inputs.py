@@ -1,7 +1,6 @@
 """Check the arrays of a linear-attention call and bring them into one form."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from typing import Any
@@ -46,9 +45,14 @@ def checked_operands(
             raise ValueError("read_key belongs to the delta rule, which needs beta: pass ones for a full step")
         read_key = float_array("read_key", read_key)
         check_shape("read_key", read_key, {"B,T,H,K": k.shape, "B,T,HV,K": (*v.shape[:3], k.shape[3])})
-    dtype = functools.reduce(lambda a, b: a if a == b else accumulator_dtype(q, k, v), (q.dtype, k.dtype, v.dtype))
-    gate = _checked_gate(g, v.shape[:3], q.shape[3])
+    dtype = common_dtype(q, k, v)
+    gate = checked_gate(g, v.shape[:3], q.shape[3])
     return Operands(q.astype(dtype), k.astype(dtype), v.astype(dtype), gate, beta, None, read_key)
+
+
+def common_dtype(*arrays: Array) -> Any:
+    """Mixed dtypes are computed in float32."""
+    return arrays[0].dtype if all(a.dtype == arrays[0].dtype for a in arrays) else accumulator_dtype(*arrays)
 
 
 def needs_of(x: Operands) -> Needs:
@@ -64,7 +68,7 @@ def refuse_growth(g: ArrayLike | RawDecay | None, mask: ArrayLike | None, cu_seq
         raise ValueError(f"g is a log decay and must not be above 0, got {largest:.3g}: pass log(decay), or a RawDecay")
 
 
-def _checked_gate(g: ArrayLike | RawDecay | None, tokens: tuple[int, ...], key_dim: int) -> Array | RawDecay:
+def checked_gate(g: ArrayLike | RawDecay | None, tokens: tuple[int, ...], key_dim: int) -> Array | RawDecay:
     per_token = {"B,T,HV": tokens, "B,T,HV,K": (*tokens, key_dim)}
     if g is None:
         return jnp.zeros(tokens, jnp.float32)
@@ -110,6 +114,11 @@ def log_decay(g: Array | RawDecay, packing: Packing) -> Array:
     return packing.keep_valid(g)
 
 
+def unit_vectors(a: Array) -> Array:
+    """What `qk_l2norm` does."""
+    return a * lax.rsqrt(jnp.sum(a * a, -1, keepdims=True) + L2NORM_EPS)
+
+
 def plain_tokens(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array, Array, Array, Any, Any]:
     """q, k, v, g, beta and read_key as the recurrence sees them: [B,T,HV,·] in float32, normalised, scaled and masked.
 
@@ -118,7 +127,7 @@ def plain_tokens(x: Operands, packing: Packing, options: Options) -> tuple[Array
     dtype = accumulator_dtype(x.q)
     q, k, v = (packing.keep_valid(a).astype(dtype) for a in (x.q, x.k, x.v))
     if options.qk_l2norm:
-        q, k = (a * lax.rsqrt(jnp.sum(a * a, -1, keepdims=True) + L2NORM_EPS) for a in (q, k))
+        q, k = unit_vectors(q), unit_vectors(k)
     q, k = (jnp.repeat(a, v.shape[2] // a.shape[2], 2) for a in (q * options.scale, k))
 
     def with_channels(a: Array) -> Array:

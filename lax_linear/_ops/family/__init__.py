@@ -1,0 +1,1 @@
+"""Recurrences that come down to `linear_attention`: DeltaProduct, RWKV-7, mLSTM and Mamba-3."""

@@ -1,0 +1,196 @@
+"""Mamba-3's recurrence.
+
+A token's k vᵀ enters the state twice: times λΔ with the token itself, and times the next token's (1−λ)Δ just before
+that token's decay. So it is written once, with the sum, and the token's own output gives the second part back.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from lax_linear._ops.backends import passed_on
+from lax_linear._ops.checks import at_most, check_rank, check_shape, float_array
+from lax_linear._ops.decoding.api import decode
+from lax_linear._ops.family.documents import at_ends, at_last_valid, following, openings, scan_documents, whole_rows
+from lax_linear._ops.family.steps import as_tokens, at_step, by_step, for_steps, refuse_options
+from lax_linear._ops.linear.api import linear_attention
+from lax_linear._ops.linear.inputs import refuse_growth, split_scale
+from lax_linear._ops.scans.recurrence import checked_state, choose
+from lax_linear._ops.sharding.sequence import Piece, describe_tokens, scan_in_pieces
+from lax_linear.pallas_kernels.packing import Packing
+
+# Up to this many steps, going through them is less work than a padded chunk.
+_STEPPED = 16
+
+
+class Mamba3State(NamedTuple):
+    """What `mamba3` carries, in float32. The leading axis is B, or N with `cu_seqlens`; R is 1 for SISO.
+
+    Attributes:
+        state: [·,HV,K,V].
+        k, v: [·,R,HV,K] and [·,R,HV,V], of the last token; k is rotated.
+        angle: [·,HV,A], by which q and k have turned so far.
+    """
+
+    state: Array
+    k: Array
+    v: Array
+    angle: Array
+
+
+def mamba3(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    dt: ArrayLike,
+    trapezoid: ArrayLike,
+    *,
+    angles: ArrayLike | None = None,
+    interleaved: bool = True,
+    scale: ArrayLike | None = None,
+    initial_state: Mamba3State | None = None,
+    **options: Any,
+) -> tuple[Array, Mamba3State]:
+    """Mamba-3 (arXiv:2603.15569): Mamba-2 with the trapezoidal rule, a state that rotates, and R inputs a token.
+
+    With Δ = `dt`, λ = `trapezoid`, and q and k turned by the sum of Δ·angles so far::
+
+        S ← exp(g_t) (S + (1 − λ_t) Δ_t k_{t−1} v_{t−1}ᵀ) + λ_t Δ_t k_t v_tᵀ
+        o_t = scale · Sᵀ q_t
+
+    For MIMO, k vᵀ sums over a token's R pairs, each of its R queries has an output, and the cost is that of R·T tokens.
+
+    Args:
+        q, k: the paper's C and B, [B,T,H,K] or for MIMO [B,T,R,H,K].
+        v: its x, [B,T,HV,V] or [B,T,R,HV,V].
+        g, dt, trapezoid: [B,T,HV]: the log decay Δ·A ≤ 0, the step Δ > 0, and λ in [0, 1].
+        angles: [B,T,HV,A] in radians per unit of Δ, for the first A ≤ K/2 pairs of channels. None turns nothing.
+        interleaved: whether pair j is channels 2j and 2j + 1, or j and j + K/2.
+        scale: defaults to 1.
+        initial_state: a `Mamba3State`. Defaults to zeros.
+        options: as in `linear_attention`, without `qk_l2norm` and `read_key`.
+
+    Returns:
+        The output, with `v`'s shape and dtype, and the final state.
+
+    Example:
+        >>> ones, gates = jnp.ones((1, 3, 1, 1)), jnp.ones((1, 3, 1))
+        >>> ll.mamba3(ones, ones, ones, 0 * gates, gates, gates / 2)[0].ravel().tolist()
+        [0.5, 1.5, 2.5]
+    """
+    refuse_options("mamba3", options, "qk_l2norm", "read_key")
+    x = _checked(q, k, v, g, dt, trapezoid, angles)
+    refuse_growth(g, options.get("mask"), options.get("cu_seqlens"))
+    forms = (options.get(name) for name in ("mask", "segment_ids", "cu_seqlens"))
+    packing, piece = describe_tokens(options.get("sequence_axis"), x.q.shape, *forms)
+    start, rows = _checked_state(initial_state, x, packing), whole_rows(*x.q.shape[:2], options)
+    x, wide = _Tokens._make(map(packing.keep_valid, x)), start.state.dtype
+    dt, trapezoid, angle = x.dt.astype(wide), x.trapezoid.astype(wide), start.angle
+    if x.angles.shape[3]:
+        turned, angle = _angles_so_far(x.angles.astype(wide) * dt[..., None], angle, packing, piece)
+        x = x._replace(q=_rotated(x.q, turned, interleaved), k=_rotated(x.k, turned, interleaved))
+
+    from_next, from_first = following(rows.packing, rows.gather((1 - trapezoid) * dt))
+    state = None
+    if initial_state is not None:
+        state = start.state + from_first[..., None, None] * jnp.sum(start.k[..., None] * start.v[..., None, :], 1)
+    own = trapezoid * dt
+    o, state = _weighted(x, own, own + rows.own(from_next), state, 1.0 if scale is None else scale, options)
+    last_k = at_last_valid(rows, jnp.repeat(x.k, x.v.shape[3] // x.k.shape[3], 3), start.k)
+    return o.reshape(jnp.shape(v)), Mamba3State(state, last_k, at_last_valid(rows, x.v, start.v), angle)
+
+
+class _Tokens(NamedTuple):
+    q: Array  # [B,T,R,H,K]
+    k: Array
+    v: Array  # [B,T,R,HV,V]
+    g: Array  # [B,T,HV]
+    dt: Array
+    trapezoid: Array
+    angles: Array  # [B,T,HV,A], where A may be 0
+
+
+def _checked(q: Any, k: Any, v: Any, g: Any, dt: Any, trapezoid: Any, angles: Any) -> _Tokens:
+    q, k, v, *gates = map(float_array, _Tokens._fields, (q, k, v, g, dt, trapezoid))
+    lead = "B,T,R" if q.ndim >= 5 else "B,T"
+    check_rank("q", q, f"{lead},H,K")
+    check_shape("k", k, {f"{lead},H,K": q.shape})
+    check_rank("v", v, f"{lead},HV,V")
+    check_shape("v", v, {f"{lead},HV,V": q.shape[:-2] + v.shape[-2:]})
+    if 0 in q.shape[2:] or v.shape[-2] % q.shape[-2]:
+        raise ValueError(f"v's heads must be a multiple of q's, and no size 0: got {list(v.shape)} and {list(q.shape)}")
+    tokens = (*v.shape[:2], v.shape[-2])
+    for name, gate in zip(_Tokens._fields[3:], gates, strict=False):
+        check_shape(name, gate, {"B,T,HV": tokens})
+    angles = gates[0][..., None][..., :0] if angles is None else float_array("angles", angles)
+    check_rank("angles", angles, "B,T,HV,A")
+    check_shape("angles", angles, {"B,T,HV,A": (*tokens, angles.shape[3])})
+    if angles.shape[3] and (2 * angles.shape[3] > q.shape[-1] or q.shape[-1] % 2):
+        raise ValueError(f"{angles.shape[3]} angles need an even K of at least twice that, got {q.shape[-1]}")
+    return _Tokens(*(a if a.ndim == 5 else a[:, :, None] for a in (q, k, v)), *gates, angles)
+
+
+def _checked_state(given: Mamba3State | None, x: _Tokens, packing: Packing) -> Mamba3State:
+    if not isinstance(given, Mamba3State | None):
+        raise TypeError(f"initial_state must be the Mamba3State that mamba3 returned, got {type(given).__name__}")
+    sizes = dict(zip(("R", "HV", "V", "K", "A"), (*x.v.shape[2:], x.k.shape[4], x.angles.shape[3]), strict=True))
+    axes = ("HV", "K", "V"), ("R", "HV", "K"), ("R", "HV", "V"), ("HV", "A")
+    return Mamba3State._make(
+        checked_state(f"initial_state.{name}", value, x.q, packing, **{axis: sizes[axis] for axis in own})
+        for name, value, own in zip(Mamba3State._fields, given or (None,) * 4, axes, strict=True)
+    )
+
+
+def _angles_so_far(steps: Array, initial: Array, packing: Packing, piece: Piece | None) -> tuple[Array, Array]:
+    """Each document's running sum, and its last. Whole turns are dropped on the way, or long sums would lose digits."""
+
+    def add(a: Array, b: Array) -> Array:
+        return a + b - math.tau * jnp.round((a + b) / math.tau)
+
+    def run(initial: Array) -> tuple[Array, Array]:
+        opens, start = openings(packing, initial, *steps.shape[:2])
+        sums = scan_documents(add, opens, choose(opens, add(start, steps), steps))
+        return sums, at_ends(packing, sums, initial)
+
+    return run(initial) if piece is None else scan_in_pieces(piece, run, initial, lambda angle, _: angle, None)
+
+
+def _rotated(x: Array, angles: Array, interleaved: bool) -> Array:
+    """[B,T,R,H,K] to [B,T,R,HV,K]."""
+    x, half = jnp.repeat(x, angles.shape[2] // x.shape[3], 3), x.shape[4] // 2
+    angles = jnp.pad(angles, [(0, 0)] * 3 + [(0, half - angles.shape[3])])[:, :, None]
+    cos, sin, axis = jnp.cos(angles), jnp.sin(angles), 5 if interleaved else 4
+    pairs = x.astype(angles.dtype).reshape(*x.shape[:4], *((half, 2) if interleaved else (2, half)))
+    a, b = jnp.unstack(pairs, axis=axis)
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape).astype(x.dtype)
+
+
+def _weighted(
+    x: _Tokens, own: Array, later: Array, state: Array | None, scale: ArrayLike, options: dict[str, Any]
+) -> tuple[Array, Array]:
+    """Linear attention in which a token's pairs weigh `own` [B,T,HV] for its own queries, and `later` for the rest."""
+    length, rank, wide = x.q.shape[1], x.q.shape[2], own.dtype
+    written = (x.v.astype(wide) * later[:, :, None, :, None]).astype(x.v.dtype)
+    tokens = map(as_tokens, (x.q, x.k, written, at_step(x.g, 0, rank)))
+    options = {name: value for name, value in for_steps(options, length, rank).items() if value is not None}
+    name = options.get("implementation")
+    can_step = passed_on("decode", name) == name and not options.keys() & {"segment_ids", "sequence_axis"}
+    if state is not None and can_step and at_most(length * rank, _STEPPED):
+        o, state = decode(*tokens, state=state, scale=scale, **options)
+    else:
+        o, state = linear_attention(*tokens, initial_state=state, scale=scale, **options)
+    # Query r has seen the token's pairs up to r, with the wrong weight, and not yet the others.
+    seen = np.tri(rank, dtype=wide)[None, None, :, :, None]
+    static, traced = split_scale(scale, x.q.shape[4])
+    weights = (own[:, :, None, None] - seen * later[:, :, None, None]) * (
+        static if traced is None else traced.astype(wide)
+    )
+    scores = jnp.sum(x.q.astype(wide)[:, :, :, None] * x.k.astype(wide)[:, :, None], 5)
+    weights *= jnp.repeat(scores, x.v.shape[3] // x.k.shape[3], 4)
+    missing = jnp.sum(weights[..., None] * x.v.astype(wide)[:, :, None], 3)
+    return (by_step(o, rank).astype(wide) + missing).astype(o.dtype), state
