@@ -38,7 +38,9 @@ from lax_linear.models.mixers.gla import GatedLinearAttention, GatedLinearAttent
 from lax_linear.models.mixers.latent import LatentAttention, LatentAttentionConfig
 from lax_linear.models.mixers.lti import LinearStateSpace, LinearStateSpaceConfig
 from lax_linear.models.mixers.mamba import Mamba, Mamba2, Mamba2Config, MambaConfig
+from lax_linear.models.mixers.mamba3 import Mamba3, Mamba3Config
 from lax_linear.models.mixers.mixture_of_recursions import MixtureOfRecursions, MixtureOfRecursionsConfig
+from lax_linear.models.mixers.read_key import Comba, CombaConfig, GatedDeltaNet2, GatedDeltaNet2Config
 from lax_linear.models.mlp import DenseMLPConfig
 from lax_linear.models.muon import muon_dimensions
 from lax_linear.models.norms import LayerNormConfig, RMSNormConfig
@@ -56,10 +58,14 @@ __all__ = [
     "CausalLM",
     "ChannelAttention",
     "ChannelAttentionConfig",
+    "Comba",
+    "CombaConfig",
     "Config",
     "DenseMLPConfig",
     "Engine",
     "GatedDeltaNet",
+    "GatedDeltaNet2",
+    "GatedDeltaNet2Config",
     "GatedDeltaNetConfig",
     "GatedLinearAttention",
     "GatedLinearAttentionConfig",
@@ -76,6 +82,8 @@ __all__ = [
     "Mamba",
     "Mamba2",
     "Mamba2Config",
+    "Mamba3",
+    "Mamba3Config",
     "MambaConfig",
     "Mixer",
     "MixerConfig",

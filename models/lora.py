@@ -15,6 +15,7 @@ from lax_linear.models.causal_lm import CausalLM
 from lax_linear.models.checkpoints.layouts import Layout, translate
 from lax_linear.models.mixers.linear_base import RecurrentMixer
 from lax_linear.models.mixers.mamba import Mamba, Mamba2
+from lax_linear.models.mixers.mamba3 import Mamba3
 from lax_linear.models.mixers.softmax import SoftmaxMixer
 from lax_linear.models.mlp import DenseMLP
 from lax_linear.models.parameters import Linear, MergedLinear
@@ -216,12 +217,12 @@ def _projections(block: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
 
 def _own_names(owner: Any, attribute: str) -> dict[str, int]:
     projection, is_mlp = getattr(owner, attribute), isinstance(owner, DenseMLP)
-    if not isinstance(projection, MergedLinear) or isinstance(owner, Mamba | Mamba2):
+    if not isinstance(projection, MergedLinear) or isinstance(owner, Mamba | Mamba2 | Mamba3):
         output = "down_proj" if is_mlp else "o_proj" if isinstance(owner, RecurrentMixer | SoftmaxMixer) else attribute
         return {output if attribute == "out_proj" else attribute: projection.out_features}
     widths = dict(projection.parts)
     if isinstance(owner, RecurrentMixer):
         del widths["qkv"]
         widths = {name: heads * size for name, (heads, size) in zip("qkv", owner._qkv_heads(), strict=True)} | widths
-    short = {"gate": "gate" if is_mlp else "g", "decay": "a", "beta": "b", "query": "q_a"}
+    short = {"gate": "gate" if is_mlp else "g", "decay": "a", "beta": "b", "write": "w", "query": "q_a"}
     return {f"{short.get(name, name)}_proj": width for name, width in widths.items()}

@@ -11,12 +11,13 @@ from lax_linear.models.mixers.delta import DeltaConfig, KimiDeltaAttentionConfig
 from lax_linear.models.mixers.gla import GatedLinearAttentionConfig
 from lax_linear.models.mixers.latent import LatentAttentionConfig
 from lax_linear.models.mixers.mamba import Mamba2Config, MambaConfig
+from lax_linear.models.mixers.mamba3 import Mamba3Config
 from lax_linear.models.mlp import DenseMLPConfig
 from lax_linear.models.rotary import YarnScaling
 from lax_linear.models.spec import Spec
 
 # These change how a model starts, how it rounds, or by a constant what a norm stores.
-_IMMATERIAL = ("init_std", "origin", "float32_residual", "zero_centered")
+_IMMATERIAL = ("init_std", "origin", "float32_residual", "zero_centered", "correction_factor")
 
 
 @functools.lru_cache(256)
@@ -50,7 +51,7 @@ def _defaults(spec: Any, hidden_size: int) -> dict[str, Any]:
             return {"num_kv_heads": spec.num_kv_heads or spec.num_heads}
         case MambaConfig():
             return {"inner_size": spec.inner_size or 2 * hidden_size, "dt_rank": spec.dt_rank or -(-hidden_size // 16)}
-        case Mamba2Config():
+        case Mamba2Config() | Mamba3Config():
             return {"inner_size": spec.inner_size or 2 * hidden_size}
         case DenseMLPConfig():
             return {"intermediate_size": spec._width(hidden_size)}

@@ -1,4 +1,4 @@
-"""The delta-rule mixers: Gated DeltaNet and Kimi Delta Attention."""
+"""The delta-rule mixers: DeltaNet, Gated DeltaNet, DeltaProduct and Kimi Delta Attention."""
 
 import dataclasses
 import itertools
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from lax_linear._ops.backends import is_kernel, passed_on
 from lax_linear._ops.checks import accumulator_dtype
 from lax_linear._ops.decoding import step
+from lax_linear._ops.family.steps import as_tokens, at_step
 from lax_linear.models.mixers.linear_base import (
     OutputGate,
     Recurrence,
@@ -24,6 +25,7 @@ from lax_linear.models.parameters import Builder
 from lax_linear.models.spec import added, require_negative, require_positive, whole_number
 from lax_linear.pallas_kernels.decay import RawDecay
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
+from lax_linear.pallas_kernels.records import given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,9 +56,16 @@ class DeltaConfig(RecurrentConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedDeltaNetConfig(DeltaConfig):
-    """The delta rule with one decay per head."""
+    """The delta rule with one decay per head.
+
+    Attributes:
+        use_decay: False for DeltaNet (arXiv:2406.06484), which has none.
+        num_householder: above 1 for DeltaProduct (arXiv:2502.10297): the keys, values and betas of each token.
+    """
 
     kind = "gated_delta_net"
+    use_decay: bool = added(True)
+    num_householder: int = added(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,22 +95,26 @@ class DeltaMixer(RecurrentMixer):
     config: DeltaConfig
 
     def _create_delta_frame(self, builder: Builder, gate: int, decay: int) -> None:
-        heads, key_dim, value_dim = shape = self.config.state_shape(self.hidden_size)
-        qkv = 2 * self.config.num_heads * key_dim + heads * value_dim
-        self._create_frame(builder, shape, qkv, gate=gate if self.config.output_gate else 0, decay=decay, beta=heads)
+        shape, qkv = self.config.state_shape(self.hidden_size), sum(heads * size for heads, size in self._qkv_heads())
+        gate = gate if self.config.output_gate else 0
+        self._create_frame(builder, shape, qkv, gate=gate, decay=decay, **self._rate_widths(*shape))
+
+    def _rate_widths(self, heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
+        return {"beta": self.steps * heads}
 
     def _decay(self, projected: Array) -> RawDecay:
         raise NotImplementedError
 
     def _qkv_heads(self) -> list[tuple[int, int]]:
-        heads, key_dim, value_dim = self.state_shape
-        return [*[(self.config.num_heads, key_dim)] * 2, (heads, value_dim)]
+        (heads, key_dim, value_dim), key_heads = self.config.state_shape(self.hidden_size), self.config.num_heads
+        return [(key_heads, key_dim), (self.steps * key_heads, key_dim), (self.steps * heads, value_dim)]
 
     def _recurrence(self, parts: dict[str, Array], positions: ArrayLike) -> Recurrence:
         qkv = jax.nn.silu(parts["qkv"]) if self.conv is None else parts["qkv"]
         q, k, v = split_heads(qkv, *self._qkv_heads())
         beta = jax.nn.sigmoid(parts["beta"].astype(accumulator_dtype(q)))
-        return Recurrence(q, k, v, self._decay(parts["decay"]), 2 * beta if self.config.allow_neg_eigval else beta)
+        decay = self._decay(parts["decay"]) if "decay" in parts else None
+        return Recurrence(q, k, v, decay, 2 * beta if self.config.allow_neg_eigval else beta)
 
     def init_cache(self, batch_size: int, max_length: int | None = None) -> RecurrentCache:
         """Where the fused step will run, the cache has room to hold updates beside the state."""
@@ -127,11 +140,15 @@ class DeltaMixer(RecurrentMixer):
                 Columns(projected[:, 0], starts[name]) if value is parts[name] else Columns(value.reshape(len(x), -1))
             )
 
-        config, decay, conv = self.config, self._decay(parts["decay"]), self.conv
+        config, conv, heads = self.config, self.conv, self.state_shape[0]
+        if "decay" in parts:
+            source, decay = "decay", self._decay(parts["decay"])
+        else:  # At a rate of 0, any columns will do.
+            source, decay = "beta", RawDecay(parts["beta"], jnp.full(heads, -1e4, "f4"), jnp.zeros(heads, "f4"))
         assert decay.dt_bias is not None
         inputs = StepInputs(
             qkv=columns("qkv", parts["qkv"]),
-            decay=columns("decay", decay.x),
+            decay=columns(source, decay.x),
             beta=columns("beta", parts["beta"]),
             gate=columns("gate", self._gate(parts)) if config.output_gate else None,
             valid=None if valid is None else valid[:, 0].astype(jnp.int32),
@@ -149,14 +166,14 @@ class DeltaMixer(RecurrentMixer):
         return self.out_proj(o.reshape(len(x), 1, -1)), cache
 
     def _fuses(self, cache: RecurrentCache) -> bool:
-        return is_kernel(self._step_implementation(cache))
+        return self.steps == 1 and is_kernel(self._step_implementation(cache))
 
     def _step_implementation(self, cache: RecurrentCache) -> str:
         return step.choose(cache.stored, passed_on("decode_step", self.implementation))
 
 
 class GatedDeltaNet(DeltaMixer):
-    """Gated DeltaNet. See `Mixer` for the arguments and `GatedDeltaNetConfig` for options.
+    """Gated DeltaNet, DeltaNet and DeltaProduct. See `Mixer` for the arguments and `GatedDeltaNetConfig` for options.
 
     Example:
         >>> layer = GatedDeltaNet(32, num_heads=2, rngs=nnx.Rngs(0))
@@ -166,15 +183,32 @@ class GatedDeltaNet(DeltaMixer):
     """
 
     config_type = GatedDeltaNetConfig
+    config: GatedDeltaNetConfig
+
+    @property
+    def steps(self) -> int:
+        return self.config.num_householder
 
     def _create(self, builder: Builder) -> None:
         heads, _, value_dim = self.config.state_shape(self.hidden_size)
-        self._create_delta_frame(builder, gate=heads * value_dim, decay=heads)
-        self.a_log = builder.a_log(heads, 1e-6, 16)  # A rate of exactly 0 has no log.
-        self.dt_bias = builder.dt_bias(heads)
+        self._create_delta_frame(builder, gate=heads * value_dim, decay=heads * self.config.use_decay)
+        if self.config.use_decay:
+            self.a_log = builder.a_log(heads, 1e-6, 16)  # A rate of exactly 0 has no log.
+            self.dt_bias = builder.dt_bias(heads)
 
     def _decay(self, projected: Array) -> RawDecay:
         return RawDecay(projected, self.a_log[...], self.dt_bias[...])
+
+    def _recurrence(self, parts: dict[str, Array], positions: ArrayLike) -> Recurrence:
+        tokens, steps = super()._recurrence(parts, positions), self.steps
+        if steps == 1:
+            return tokens
+        q, k, v, g, beta, _ = tokens
+        k, v, beta = (
+            a.reshape(len(q), q.shape[1] * steps, a.shape[2] // steps, *a.shape[3:]) for a in (k, v, given(beta))
+        )
+        g = as_tokens(at_step(g.log_decay(), 0, steps)) if isinstance(g, RawDecay) else None
+        return Recurrence(as_tokens(at_step(q, steps - 1, steps)), k, v, g, beta)
 
 
 class KimiDeltaAttention(DeltaMixer):

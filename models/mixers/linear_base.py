@@ -11,6 +11,7 @@ from lax_linear._ops.checks import accumulator_dtype, check_shape
 from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.rows import continue_rows
 from lax_linear._ops.decoding.step import emptied
+from lax_linear._ops.family.steps import for_steps, last_step
 from lax_linear._ops.linear.api import linear_attention
 from lax_linear._ops.packing import describe_packing
 from lax_linear._ops.sharding.sequence import piece_positions
@@ -71,13 +72,14 @@ class RecurrentCache(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """The leading arguments of `linear_attention`."""
+    """The arrays of `linear_attention`, with the mixer's `steps` for each token."""
 
     q: Array
     k: Array
     v: Array
-    g: Array | RawDecay
+    g: Array | RawDecay | None
     beta: Array | None = None
+    read_key: Array | None = None
 
 
 class RecurrentDraft(NamedTuple):
@@ -91,6 +93,11 @@ class RecurrentMixer(Mixer):
 
     qk_l2norm: ClassVar[bool] = False
     uses_positions: ClassVar[bool] = True
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the recurrence a token takes. Its output is the last one's."""
+        return 1
 
     def _create_frame(self, builder: Builder, state_shape: tuple[int, int, int], qkv: int, **parts: int) -> None:
         """`state_shape` is (HV, K, V). `in_proj` yields `qkv`, which is convolved, and then `parts`."""
@@ -132,9 +139,13 @@ class RecurrentMixer(Mixer):
             positions = piece_positions(sequence_axis, x.shape[0], x.shape[1], mask, segment_ids)
         packed: dict[str, Any] = {"mask": mask, "segment_ids": segment_ids, "sequence_axis": sequence_axis}
         parts = self._convolved_parts(x, packed)
-        tokens = self._recurrence(parts, positions)
-        o, _ = linear_attention(*tokens, **packed, qk_l2norm=self.qk_l2norm, implementation=self.implementation)
-        return self._output(o, parts)
+        return self._output(self._attend(self._recurrence(parts, positions), **packed)[0], parts)
+
+    def _attend(self, tokens: Recurrence, **options: Any) -> tuple[Array, Array]:
+        options = for_steps(options, tokens.q.shape[1] // self.steps, self.steps)
+        options |= {"qk_l2norm": self.qk_l2norm, "implementation": self.implementation}
+        o, state = linear_attention(**tokens._asdict(), **options)
+        return last_step(o, self.steps), state
 
     def _convolved_parts(self, x: Array, packed: dict[str, Any]) -> dict[str, Array]:
         """With many tokens q, k and v stay apart throughout, as a kernel would need a copy of a slice."""
@@ -184,9 +195,7 @@ class RecurrentMixer(Mixer):
         parts, conv = self._parts.split(self.in_proj, x), None
         if self.conv is not None:
             parts["qkv"], conv = self.conv(parts["qkv"], initial_state=cache.conv, cu_seqlens=cu_seqlens)
-        options: dict[str, Any] = {"qk_l2norm": self.qk_l2norm, "implementation": self.implementation}
-        tokens = self._recurrence(parts, positions)
-        o, state = linear_attention(*tokens, initial_state=cache.state, cu_seqlens=cu_seqlens, **options)
+        o, state = self._attend(self._recurrence(parts, positions), initial_state=cache.state, cu_seqlens=cu_seqlens)
         lengths = None if cache.lengths is None else cache.lengths + jnp.diff(cu_seqlens)
         return self._output(o, parts), RecurrentCache(state, conv, lengths, emptied(cache.held))
 
@@ -222,7 +231,9 @@ class RecurrentMixer(Mixer):
         self, tokens: Recurrence, cache: RecurrentCache, valid: Array | None, writes: bool = True
     ) -> tuple[Array, RecurrentCache]:
         options = PoolOptions(self.state_shape[1] ** -0.5, self.qk_l2norm, writes=writes)
-        o, stored, held = continue_rows(tokens, cache.stored, cache.held, valid, options, self.implementation)
+        mask = None if valid is None else jnp.repeat(valid, self.steps, 1)
+        o, stored, held = continue_rows(tokens, cache.stored, cache.held, mask, options, self.implementation)
+        o = last_step(o, self.steps)
         added = o.shape[1] if valid is None else jnp.sum(valid, 1, jnp.int32)
         return o, RecurrentCache(stored, cache.conv, None if cache.lengths is None else cache.lengths + added, held)
 

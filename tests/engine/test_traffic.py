@@ -19,6 +19,8 @@ ATTENTION = models.AttentionConfig(num_heads=4, num_kv_heads=2, output_gate=True
 WINDOW = models.AttentionConfig(num_heads=2, window=6, sinks=2, softcap=3.0)
 LATENT = models.LatentAttentionConfig(num_heads=2, latent_rank=8, head_dim=4, shared_key_dim=4)
 MAMBA2 = models.Mamba2Config(state_size=4, head_dim=8)
+PRODUCT, GDN2 = dataclasses.replace(GDN, num_householder=2), models.GatedDeltaNet2Config(num_heads=2)
+MAMBA3 = models.Mamba3Config(state_size=4, head_dim=8, mimo_rank=2)
 EXPERTS = models.MoEConfig(num_experts=4, intermediate_size=8)
 MTP = models.Speculation(mtp=True, num_tokens=2)
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
@@ -75,6 +77,8 @@ def check_under_pressure(engine, model, *, paged=True):
         pytest.param((MeanConfig(), ATTENTION), {"learned_positions": MAX_LENGTH}, id="own-mixer", marks=EXHAUSTIVE),
         pytest.param((ATTENTION,) * 2, {"mlps": EXPERTS}, id="stacked-attention-experts", marks=EXHAUSTIVE),
         pytest.param((RETNET, models.MambaConfig(state_size=4)), {}, id="retnet-mamba", marks=EXHAUSTIVE),
+        pytest.param((PRODUCT, MAMBA3), {}, id="deltaproduct-mamba3", marks=EXHAUSTIVE),
+        pytest.param((models.CombaConfig(), GDN2), {}, id="comba-gdn2", marks=EXHAUSTIVE),
         pytest.param(
             (models.LinearStateSpaceConfig(), models.ChannelAttentionConfig()),
             {"depth_attention": True},
@@ -98,6 +102,7 @@ def most_tokens_in_a_step(asked):
     [
         pytest.param((GDN, ATTENTION), id="gdn"),
         pytest.param((MAMBA2, WINDOW), id="mamba2", marks=EXHAUSTIVE),
+        pytest.param((PRODUCT, MAMBA3, GDN2, WINDOW), id="deltaproduct-mamba3-gdn2", marks=EXHAUSTIVE),
         pytest.param((MeanConfig(), LATENT), id="own-mixer", marks=EXHAUSTIVE),
     ],
 )

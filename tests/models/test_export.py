@@ -79,6 +79,9 @@ def test_norms_are_recentred_exactly_and_missing_biases_are_zeros(tmp_path):
         ("gla", [GLA, dataclasses.replace(PLAIN, window=3, out_bias=True), GLA, PLAIN]),
         ("retnet", [RETNET]),
         ("kda", [models.KimiDeltaAttentionConfig(lower_bound=-3)]),
+        ("delta_net", [models.GatedDeltaNetConfig(use_decay=False, num_heads=3, head_dim=5, expand_v=2), PLAIN]),
+        ("gated_deltaproduct", [models.GatedDeltaNetConfig(num_householder=2, output_gate=None)]),
+        ("comba", [models.CombaConfig(num_heads=1, num_v_heads=2)]),
     ],
 )
 def test_a_fresh_model_goes_to_fla(layout, mixers, tmp_path):
@@ -110,6 +113,8 @@ def test_a_mamba2_that_only_fla_has_comes_with_a_warning(tmp_path):
         ("llama", small_config(dataclasses.replace(WIDE, num_heads=3)), "num_heads is 3, and must divide"),
         ("mistral", small_config(WIDE), "qkv_bias is True"),
         ("mamba2", small_config(MAMBA2), r"mlps\[0\] is DenseMLPConfig, where it would have None"),
+        ("gated_deltanet", small_config(dataclasses.replace(GDN, num_householder=2)), "num_householder is 2"),
+        ("kda", small_config(models.GatedDeltaNet2Config()), r"mixers\[0\] is GatedDeltaNet2Config"),
         ("gpt2", small_config(), "layout must be .* one of .*llama"),
     ],
 )

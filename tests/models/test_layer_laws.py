@@ -20,6 +20,12 @@ MIXERS = {
     "retnet": RETNET,
     "mamba": models.MambaConfig(inner_size=12, state_size=4, dt_rank=3, bias=True, selection_norm_eps=1e-6),
     "mamba2": models.Mamba2Config(inner_size=16, state_size=6, head_dim=4, num_groups=2, bias=True, max_step=1.0),
+    "deltanet": dataclasses.replace(GDN, use_decay=False),
+    "deltaproduct": dataclasses.replace(GDN, num_householder=3),
+    "comba": models.CombaConfig(num_heads=1, num_v_heads=2, head_dim=8, expand_v=0.5),
+    "gdn2": models.GatedDeltaNet2Config(num_heads=1, num_v_heads=2, head_dim=8, allow_neg_eigval=True),
+    "mamba3": models.Mamba3Config(inner_size=16, state_size=8, head_dim=4, num_groups=2, bias=True),
+    "mamba3_mimo": models.Mamba3Config(inner_size=8, state_size=6, head_dim=4, mimo_rank=2, output_norm=True),
     "lti": models.LinearStateSpaceConfig(state_size=6, bias=True),
     "channel": models.ChannelAttentionConfig(channels=6, bias=True),
     "attention": models.AttentionConfig(
@@ -56,6 +62,9 @@ OUTPUT_BOUND, GRADIENT_BOUND = BOUNDS["float32"]
 
 
 MARKS = {"gdn": pytest.mark.quick, "attention": pytest.mark.quick} | dict.fromkeys(VARIANTS, pytest.mark.slow)
+# These share their frames with the others, and CI checks them against recorded logits.
+RELATIVES = ("deltanet", "deltaproduct", "comba", "gdn2", "mamba3", "mamba3_mimo")
+MARKS |= dict.fromkeys(RELATIVES, pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in MIXERS | VARIANTS])
@@ -194,9 +203,11 @@ FULL_HEADS = {
     "retnet": {"num_heads": 6, "expand_k": 24, "expand_v": 24},
     "mamba2": {"inner_size": 256, "state_size": 64, "head_dim": 64},
 }
+FULL_HEADS |= dict.fromkeys(RELATIVES[:4], FULL_HEADS["gdn"]) | dict.fromkeys(RELATIVES[4:], FULL_HEADS["mamba2"])
+DRIFT_MARKS = {"retnet": ()} | dict.fromkeys(RELATIVES, pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "retnet")) for n in STEADY])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=DRIFT_MARKS.get(n, pytest.mark.slow)) for n in STEADY])
 def test_4096_bfloat16_decode_steps_do_not_drift(name):
     mixer = small_mixer(dataclasses.replace(MIXERS[name], **FULL_HEADS.get(name, {})), jnp.bfloat16)
     x = np.random.default_rng(2).normal(size=(1, 4096, HIDDEN)).astype(jnp.bfloat16)

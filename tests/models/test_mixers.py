@@ -11,6 +11,7 @@ from flax import nnx
 
 from lax_linear import models
 from lax_linear.models.parameters import parameter_name
+from tests.models.published import GOLDEN
 from tests.models.support import GDN, GLA, HIDDEN, KDA, RETNET, forward, small_mixer
 from tests.support import assert_close
 
@@ -80,6 +81,28 @@ def test_mixers_follow_their_formulas(config):
     assert_close(np.asarray(forward(mixer, X))[0], by_the_formulas(mixer, X[0]), 5e-5)
 
 
+def test_gdn2_matches_flas_layer():
+    theirs = dict(np.load(GOLDEN / "ops/gdn2_layer.npz"))
+
+    def joined(*names):
+        return np.concatenate([theirs[f"{name}.weight"] for name in names]).squeeze().T
+
+    weights = {
+        "in_proj.kernel": joined("q_proj", "k_proj", "v_proj", "g_proj.0", "f_proj.0", "b_proj", "w_proj"),
+        "conv.kernel": joined("q_conv1d", "k_conv1d", "v_conv1d"),
+        "decay_proj.kernel": joined("f_proj.1"),
+        "gate_proj.kernel": joined("g_proj.1"),
+        "gate_proj.bias": theirs["g_proj.1.bias"],
+        "norm.scale": joined("o_norm"),
+        "out_proj.kernel": joined("o_proj"),
+        "a_log": theirs["A_log"],
+        "dt_bias": theirs["dt_bias"].reshape(2, 8),
+    }
+    config = models.GatedDeltaNet2Config(num_heads=2, expand_v=0.5, allow_neg_eigval=True, norm_eps=1e-5)
+    mixer = jax.tree.map_with_path(lambda path, _: weights[parameter_name(path)], small_mixer(config))
+    assert_close(forward(mixer, theirs["x"]), theirs["y"], 5e-5)
+
+
 def test_given_positions_reach_the_rotary_embedding():
     mixer, positions = small_mixer(RETNET), np.arange(7)[None]
     shifted, stretched = (forward(mixer, X, positions=p) for p in (positions + 1_000_000, 3 * positions))
@@ -114,6 +137,8 @@ def test_the_implementation_reaches_the_ops(caplog):
     [
         (lambda rngs: models.GatedDeltaNet(10, rngs=rngs), "hidden_size / num_heads must be a positive whole number"),
         (lambda rngs: models.GatedDeltaNet(16, num_v_heads=6, rngs=rngs), "num_v_heads / num_heads must be"),
+        (lambda rngs: models.Mamba3(16, head_dim=8, state_size=5, rngs=rngs), "state_size must be even, got 5"),
+        (lambda rngs: models.Mamba3(16, rotary_fraction=1.5, rngs=rngs), "rotary_fraction must be from 0 to 1"),
         (lambda rngs: models.GatedLinearAttention(6, RETNET, rngs=rngs), "rotary positions need an even"),
         (lambda rngs: models.GatedDeltaNet(8, rngs=rngs)(X), r"x must have shape \[B,T,hidden_size\] = \[1, 7, 8\]"),
         (lambda rngs: (m := small_mixer(GDN)).extend(X, m.init_cache(2)), "the cache holds 2 rows, but x has 1"),

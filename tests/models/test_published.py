@@ -34,6 +34,7 @@ ONE_OF_EACH = [
     *(f"hf_{name}" for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe_release", "kimi_linear", "olmo_hybrid")),
     *(f"hf_{name}" for name in ("mamba", "mamba2", "falcon_mamba", "deepseek_v3", "mistral", "llama", "gemma2")),
     *(f"hf_{name}" for name in ("qwen3", "nemotron_h", "granitemoehybrid", "bailing_hybrid")),
+    *(f"fla_{name}" for name in ("delta_net", "deltaproduct", "comba", "mamba3_mimo")),
 ]
 SECOND_RECORDINGS = [
     f"hf_{name}"

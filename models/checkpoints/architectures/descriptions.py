@@ -20,6 +20,8 @@ from lax_linear.models.mixers.gla import GatedLinearAttentionConfig
 from lax_linear.models.mixers.identity import IdentityConfig
 from lax_linear.models.mixers.latent import LatentAttentionConfig
 from lax_linear.models.mixers.mamba import Mamba2Config, MambaConfig
+from lax_linear.models.mixers.mamba3 import Mamba3Config
+from lax_linear.models.mixers.read_key import CombaConfig
 from lax_linear.models.mixers.softmax import SoftmaxConfig
 from lax_linear.models.mlp import DenseMLPConfig
 from lax_linear.models.rotary import Llama3Scaling, RotaryConfig, YarnScaling
@@ -29,8 +31,8 @@ Values = dict[str, Any]
 # For a part that the model does not have, but the fields must still describe.
 _STAND_INS: dict[type, Values] = {
     MoEConfig: {"num_experts": 2, "intermediate_size": 1, "shared_size": 1},
-    Mamba2Config: {"head_dim": 1},
-    **{kind: {"num_heads": 1, "head_dim": 8} for kind in (AttentionConfig, GatedDeltaNetConfig)},
+    **{kind: {"head_dim": 1} for kind in (Mamba2Config, Mamba3Config)},
+    **{kind: {"num_heads": 1, "head_dim": 8} for kind in (AttentionConfig, GatedDeltaNetConfig, CombaConfig)},
     KimiDeltaAttentionConfig: {"num_heads": 1, "head_dim": 8},
 }
 
@@ -240,6 +242,15 @@ def _mamba2(config: Config) -> Values:
     return values
 
 
+def _mamba3(config: Config) -> Values:
+    mixer = _first(config, Mamba3Config)
+    values = _named(mixer, state_size="state_size", head_dim="head_dim", n_groups="num_groups", use_bias="bias")
+    values |= _named(mixer, A_floor="min_rate", is_outproj_norm="output_norm", rope_fraction="rotary_fraction")
+    values |= {"is_mimo": bool(mixer.mimo_rank), "mimo_rank": mixer.mimo_rank or 4, "norm_eps": float(config.norm.eps)}
+    values["expand"] = max(mixer.inner_size // config.hidden_size, 1)
+    return values | {"residual_in_fp32": config.float32_residual}
+
+
 def _nemotron_h(config: Config) -> Values:
     mixer, experts, dense = (_first(config, kind) for kind in (Mamba2Config, MoEConfig, DenseMLPConfig))
     kinds = {AttentionConfig: "full_attention", MoEConfig: "moe", IdentityConfig: None, type(None): None}
@@ -309,6 +320,25 @@ def _fla_delta(config: Config, kind: type) -> Values:
     return _fla(config, mixer) | own | gate
 
 
+def _delta_net(config: Config) -> Values:
+    mixer = _first(config, GatedDeltaNetConfig)
+    heads, key_dim, value_dim = mixer.state_shape(config.hidden_size)
+    own = {"expand_k": heads * key_dim / config.hidden_size, "expand_v": heads * value_dim / config.hidden_size}
+    return _fla(config, mixer) | own | {"use_gate": bool(mixer.output_gate), "allow_neg_eigval": mixer.allow_neg_eigval}
+
+
+def _gated_deltaproduct(config: Config) -> Values:
+    mixer = _first(config, GatedDeltaNetConfig)
+    own = _named(mixer, head_dim="head_dim", allow_neg_eigval="allow_neg_eigval", num_householder="num_householder")
+    return _fla(config, mixer) | own | {"use_forget_gate": mixer.use_decay, "use_output_gate": bool(mixer.output_gate)}
+
+
+def _comba(config: Config) -> Values:
+    mixer = _first(config, CombaConfig)
+    own = _named(mixer, num_v_heads="num_v_heads", head_dim="head_dim")
+    return _fla(config, mixer) | own | {"use_output_gate": bool(mixer.output_gate)}
+
+
 # By `model_type`: the stem of its class's name, and its fields.
 _DESCRIPTIONS: dict[str, tuple[str, Callable[[Config], Values]]] = {
     "llama": ("Llama", _llama),
@@ -325,11 +355,15 @@ _DESCRIPTIONS: dict[str, tuple[str, Callable[[Config], Values]]] = {
     "mamba": ("Mamba", _mamba),
     "falcon_mamba": ("FalconMamba", _mamba),
     "mamba2": ("Mamba2", _mamba2),
+    "mamba3": ("Mamba3", _mamba3),
     "nemotron_h": ("NemotronH", _nemotron_h),
     "granitemoehybrid": ("GraniteMoeHybrid", _granite),
     "gla": ("GLA", _gla),
     "retnet": ("RetNet", _gla),
     "gated_deltanet": ("GatedDeltaNet", functools.partial(_fla_delta, kind=GatedDeltaNetConfig)),
+    "delta_net": ("DeltaNet", _delta_net),
+    "gated_deltaproduct": ("GatedDeltaProduct", _gated_deltaproduct),
+    "comba": ("Comba", _comba),
     "kda": ("KDA", functools.partial(_fla_delta, kind=KimiDeltaAttentionConfig)),
 }
 

@@ -1,18 +1,20 @@
-"""flash-linear-attention's GLA, RetNet, Gated DeltaNet and KDA, with their softmax layers."""
+"""flash-linear-attention's GLA, RetNet and delta-rule models, with their softmax layers."""
 
 import math
 from typing import Any
 
 from lax_linear.models.checkpoints.architectures import common, weights
 from lax_linear.models.checkpoints.architectures.fields import Fields
-from lax_linear.models.checkpoints.weight_map import Links, either, layer, norm, within
+from lax_linear.models.checkpoints.weight_map import Links, either, layer, norm, tensor, within
 from lax_linear.models.config import Config, LayerConfig
 from lax_linear.models.mixers.attention import AttentionConfig
 from lax_linear.models.mixers.delta import GatedDeltaNetConfig, KimiDeltaAttentionConfig
 from lax_linear.models.mixers.gla import GatedLinearAttentionConfig
+from lax_linear.models.mixers.read_key import CombaConfig
 from lax_linear.models.mlp import DenseMLPConfig
 from lax_linear.models.norms import RMSNormConfig
 from lax_linear.models.rotary import RotaryConfig
+from lax_linear.models.spec import whole_number
 
 
 def _model(f: Fields, mixer_type: Any, hidden_ratio: float = 4, **options: Any) -> Config:
@@ -87,6 +89,27 @@ def _gated_deltanet(f: Fields) -> Config:
     )
 
 
+def _delta_net(f: Fields) -> Config:
+    f.require(use_beta=True, qk_norm="l2", qk_activation="silu")
+    heads, expand_k = f.size("num_heads", 16), f.number("expand_k", 1.0)
+    head_dim = whole_number("hidden_size · expand_k / num_heads", f.size("hidden_size") * expand_k / heads)
+    own = {"num_v_heads": None, "head_dim": head_dim, "expand_v": f.number("expand_v", 1.0) / expand_k}
+    gate = "silu" if f.flag("use_gate", False) else None
+    return _model(f, GatedDeltaNetConfig, use_decay=False, output_gate=gate, **_delta(f, 16, 1, 1) | own)
+
+
+def _gated_deltaproduct(f: Fields) -> Config:
+    options = _delta(f, 6, 256, 2) | {"num_v_heads": None, "use_decay": f.flag("use_forget_gate", False)}
+    gate = "silu" if f.flag("use_output_gate", True) else None
+    return _model(f, GatedDeltaNetConfig, num_householder=f.size("num_householder", 1), output_gate=gate, **options)
+
+
+def _comba(f: Fields) -> Config:
+    # Its model never reads `use_inner_decay`, `use_output_correction` or `correction_factor`.
+    gate = "sigmoid" if f.flag("use_output_gate", True) else None
+    return _model(f, CombaConfig, output_gate=gate, **_delta(f, 6, 256, 2) | {"allow_neg_eigval": False})
+
+
 def _kda(f: Fields) -> Config:
     return _model(f, KimiDeltaAttentionConfig, lower_bound=f.optional_number("lower_bound"), **_delta(f, 16, 128, 1))
 
@@ -109,8 +132,8 @@ def _links(config: LayerConfig, hidden_size: int, f: Fields) -> Links:
         mixer = weights.attention_links(config.mixer, hidden_size)
     elif isinstance(config.mixer, GatedLinearAttentionConfig):
         mixer = _gla_links(config.mixer, hidden_size, f)
-    elif isinstance(config.mixer, GatedDeltaNetConfig):
-        mixer = weights.delta_links(config.mixer, hidden_size)
+    elif isinstance(config.mixer, GatedDeltaNetConfig | CombaConfig):
+        mixer = weights.delta_links(config.mixer, hidden_size) | tensor("feedback", "decay") | tensor("correction", "D")
     else:
         mixer = weights.delta_links(config.mixer, hidden_size, "g_proj.0", "f_proj.0")
         mixer |= layer("gate_proj", "g_proj.1") | layer("decay_proj", "f_proj.1")
@@ -128,5 +151,13 @@ def _unused(f: Fields) -> list[str]:
 
 ARCHITECTURES = {
     name: common.Architecture(config, _links, embedding="embeddings", unused=_unused)
-    for name, config in (("gla", _gla), ("retnet", _retnet), ("gated_deltanet", _gated_deltanet), ("kda", _kda))
+    for name, config in (
+        ("gla", _gla),
+        ("retnet", _retnet),
+        ("delta_net", _delta_net),
+        ("gated_deltanet", _gated_deltanet),
+        ("gated_deltaproduct", _gated_deltaproduct),
+        ("comba", _comba),
+        ("kda", _kda),
+    )
 }

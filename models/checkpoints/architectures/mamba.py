@@ -1,4 +1,4 @@
-"""Mamba, Falcon Mamba and Mamba-2. FLA saves its Mambas under transformers' `model_type`, with fields of its own."""
+"""Mamba 1 to 3 and Falcon Mamba. FLA saves its first two under transformers' `model_type`, with fields of its own."""
 
 import functools
 import math
@@ -11,9 +11,13 @@ from lax_linear.models.checkpoints.architectures.fields import Fields
 from lax_linear.models.checkpoints.weight_map import Links, layer, norm, tensor, within
 from lax_linear.models.config import Config, LayerConfig
 from lax_linear.models.mixers.mamba import Mamba2Config, MambaConfig
+from lax_linear.models.mixers.mamba3 import Mamba3Config
 from lax_linear.models.norms import RMSNormConfig
 
 RENAMES = [(r"^(embedding|embed_tokens)\.", "embeddings.")]
+_MAMBA3_LINKS = (
+    norm("b_norm", "B_norm") | tensor("b_bias", "B_bias") | norm("c_norm", "C_norm") | tensor("c_bias", "C_bias")
+) | (tensor("mimo_x", "mimo_x") | tensor("mimo_gate", "mimo_z") | tensor("mimo_out", "mimo_o"))
 
 
 def _from_fla(f: Fields) -> bool:
@@ -73,6 +77,24 @@ def _mamba2(f: Fields) -> Config:
     return _model(f, mixer, tied=False, wide=True)
 
 
+def _mamba3(f: Fields) -> Config:
+    if f.number("rope_fraction", 0.5) not in (0.5, 1):
+        raise f.refuse("rope_fraction", "0.5 or 1")
+    mixer = Mamba3Config(
+        inner_size=int(f.number("expand", 2) * f.size("hidden_size")),
+        state_size=f.size("state_size", 128),
+        head_dim=f.size("head_dim", 64),
+        num_groups=f.size("n_groups", 1),
+        mimo_rank=f.size("mimo_rank", 4) if f.flag("is_mimo", False) else None,
+        rotary_fraction=f.number("rope_fraction", 0.5),
+        min_rate=f.number("A_floor", 1e-4),
+        output_norm=f.flag("is_outproj_norm", False),
+        norm_eps=_eps(f),
+        bias=f.flag("use_bias", False),
+    )
+    return _model(f, mixer, tied=False, wide=True)
+
+
 def step_limits(f: Fields, name: str) -> dict[str, Any]:
     """Files spell no upper limit as Infinity, `{"__float__": "Infinity"}`, 1e308 or null."""
     try:
@@ -94,6 +116,7 @@ def links(config: Any) -> Links:
         | tensor("skip", "D")
         | norm("norm", "norm")
         | layer("out_proj", "out_proj")
+        | _MAMBA3_LINKS
     )
 
 
@@ -107,5 +130,6 @@ ARCHITECTURES = {
         ("mamba", _mamba),
         ("falcon_mamba", functools.partial(_mamba, falcon=True)),
         ("mamba2", _mamba2),
+        ("mamba3", _mamba3),
     )
 }

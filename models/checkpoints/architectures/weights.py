@@ -8,7 +8,7 @@ import numpy as np
 from lax_linear.models.checkpoints.weight_map import Link, Links, either, interleaved_rows, layer, norm, tensor, within
 from lax_linear.models.experts import MoEConfig
 from lax_linear.models.mixers.attention import head_shape
-from lax_linear.models.mixers.delta import GatedDeltaNetConfig
+from lax_linear.models.mixers.delta import KimiDeltaAttentionConfig
 from lax_linear.models.mlp import DenseMLPConfig
 
 PRE_NORMS = norm("mixer_norm", "input_layernorm") | norm("mlp_norm", "post_attention_layernorm")
@@ -35,17 +35,17 @@ def qkv_links(widths: Sequence[int], **others: int) -> Links:
 
 
 def delta_links(config: Any, hidden_size: int, gate: str = "g_proj", decay: str = "a_proj") -> Links:
-    """Gated DeltaNet and KDA, with the names of the projections that their gate and decay start from."""
+    """The delta-rule mixers, with the names of the projections that their gate and decay start from."""
     heads, key_dim, value_dim = config.state_shape(hidden_size)
-    per_head = isinstance(config, GatedDeltaNetConfig)
+    per_head, steps = not isinstance(config, KimiDeltaAttentionConfig), getattr(config, "num_householder", 1)
     full_rank = per_head or config.full_rank
     others = {
         gate: (heads * value_dim if full_rank else value_dim) * bool(config.output_gate),
-        decay: heads if per_head else heads * key_dim if full_rank else value_dim,
-        "b_proj": heads,
+        decay: heads * getattr(config, "use_decay", True) if per_head else heads * key_dim if full_rank else value_dim,
+        "b_proj": steps * heads,
     }
     return (
-        qkv_links([config.num_heads * key_dim] * 2 + [heads * value_dim], **others)
+        qkv_links([config.num_heads * key_dim, steps * config.num_heads * key_dim, steps * heads * value_dim], **others)
         | tensor("a_log", "A_log")
         | tensor("dt_bias", "dt_bias", None if per_head else (heads * key_dim,))
         | norm("norm", "o_norm")
