@@ -122,7 +122,7 @@ def test_the_public_interface_is_the_pinned_one():
 
 def test_every_mixer_has_its_parameters_pinned():
     exported = api.exported(models).values()
-    mixers = {cls.config_type for cls in exported if inspect.isclass(cls) and api.public_base(cls) is models.Mixer}
+    mixers = {cls.config_type for cls in exported if inspect.isclass(cls) and models.Mixer in cls.__mro__[1:]}
     assert mixers == set(map(type, MIXERS))
 
 

@@ -100,14 +100,14 @@ class DeltaMixer(RecurrentMixer):
         self._create_frame(builder, shape, qkv, gate=gate, decay=decay, **self._rate_widths(*shape))
 
     def _rate_widths(self, heads: int, key_dim: int, value_dim: int) -> dict[str, int]:
-        return {"beta": self.steps * heads}
+        return {"beta": self._steps * heads}
 
     def _decay(self, projected: Array) -> RawDecay:
         raise NotImplementedError
 
     def _qkv_heads(self) -> list[tuple[int, int]]:
         (heads, key_dim, value_dim), key_heads = self.config.state_shape(self.hidden_size), self.config.num_heads
-        return [(key_heads, key_dim), (self.steps * key_heads, key_dim), (self.steps * heads, value_dim)]
+        return [(key_heads, key_dim), (self._steps * key_heads, key_dim), (self._steps * heads, value_dim)]
 
     def _recurrence(self, parts: dict[str, Array], positions: ArrayLike) -> Recurrence:
         qkv = jax.nn.silu(parts["qkv"]) if self.conv is None else parts["qkv"]
@@ -166,7 +166,7 @@ class DeltaMixer(RecurrentMixer):
         return self.out_proj(o.reshape(len(x), 1, -1)), cache
 
     def _fuses(self, cache: RecurrentCache) -> bool:
-        return self.steps == 1 and is_kernel(self._step_implementation(cache))
+        return self._steps == 1 and is_kernel(self._step_implementation(cache))
 
     def _step_implementation(self, cache: RecurrentCache) -> str:
         return step.choose(cache.stored, passed_on("decode_step", self.implementation))
@@ -186,7 +186,7 @@ class GatedDeltaNet(DeltaMixer):
     config: GatedDeltaNetConfig
 
     @property
-    def steps(self) -> int:
+    def _steps(self) -> int:
         return self.config.num_householder
 
     def _create(self, builder: Builder) -> None:
@@ -200,7 +200,7 @@ class GatedDeltaNet(DeltaMixer):
         return RawDecay(projected, self.a_log[...], self.dt_bias[...])
 
     def _recurrence(self, parts: dict[str, Array], positions: ArrayLike) -> Recurrence:
-        tokens, steps = super()._recurrence(parts, positions), self.steps
+        tokens, steps = super()._recurrence(parts, positions), self._steps
         if steps == 1:
             return tokens
         q, k, v, g, beta, _ = tokens

@@ -72,7 +72,7 @@ class RecurrentCache(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """The arrays of `linear_attention`, with the mixer's `steps` for each token."""
+    """The arrays of `linear_attention`, with the mixer's `_steps` for each token."""
 
     q: Array
     k: Array
@@ -95,7 +95,7 @@ class RecurrentMixer(Mixer):
     uses_positions: ClassVar[bool] = True
 
     @property
-    def steps(self) -> int:
+    def _steps(self) -> int:
         """How many steps of the recurrence a token takes. Its output is the last one's."""
         return 1
 
@@ -142,10 +142,10 @@ class RecurrentMixer(Mixer):
         return self._output(self._attend(self._recurrence(parts, positions), **packed)[0], parts)
 
     def _attend(self, tokens: Recurrence, **options: Any) -> tuple[Array, Array]:
-        options = for_steps(options, tokens.q.shape[1] // self.steps, self.steps)
+        options = for_steps(options, tokens.q.shape[1] // self._steps, self._steps)
         options |= {"qk_l2norm": self.qk_l2norm, "implementation": self.implementation}
         o, state = linear_attention(**tokens._asdict(), **options)
-        return last_step(o, self.steps), state
+        return last_step(o, self._steps), state
 
     def _convolved_parts(self, x: Array, packed: dict[str, Any]) -> dict[str, Array]:
         """With many tokens q, k and v stay apart throughout, as a kernel would need a copy of a slice."""
@@ -231,9 +231,9 @@ class RecurrentMixer(Mixer):
         self, tokens: Recurrence, cache: RecurrentCache, valid: Array | None, writes: bool = True
     ) -> tuple[Array, RecurrentCache]:
         options = PoolOptions(self.state_shape[1] ** -0.5, self.qk_l2norm, writes=writes)
-        mask = None if valid is None else jnp.repeat(valid, self.steps, 1)
+        mask = None if valid is None else jnp.repeat(valid, self._steps, 1)
         o, stored, held = continue_rows(tokens, cache.stored, cache.held, mask, options, self.implementation)
-        o = last_step(o, self.steps)
+        o = last_step(o, self._steps)
         added = o.shape[1] if valid is None else jnp.sum(valid, 1, jnp.int32)
         return o, RecurrentCache(stored, cache.conv, None if cache.lengths is None else cache.lengths + added, held)
 

@@ -80,14 +80,28 @@ def check(name, implementation, parts, packing=WHOLE, **changes):
 
 
 def cases(names=PAPERS):
-    """These functions are the same code for every implementation, so CI takes the one that compiles soonest."""
-    others = [("xla", "float32"), ("xla", "bfloat16"), ("mosaic", "bfloat16")]
-    params = [
-        pytest.param(n, "reference", "float32", marks=[exhaustive] * (n in ("mamba3", "mamba3_unturned")))
-        for n in names
-    ]
-    params += [pytest.param(name, *case, marks=[] if ON_GPU else [exhaustive]) for name in names for case in others]
+    every = [("reference", "float32"), ("xla", "float32"), ("xla", "bfloat16"), ("mosaic", "bfloat16")]
+    params = [pytest.param(name, *case, marks=[] if ON_GPU else [exhaustive]) for name in names for case in every]
     return pytest.mark.parametrize(("name", "implementation", "dtype"), params)
+
+
+@pytest.mark.parametrize("name", ["delta_product", "rwkv7", "mlstm", "mamba3_mimo"])
+def test_a_prompt_and_its_continuation(name):
+    """Values alone, on the implementation that compiles soonest: the functions are the same code for all."""
+    x, op = make_inputs(name, 2, 12), functools.partial(PAPERS[name].op, implementation="reference")
+    packing = {"mask": TOKEN[:24].reshape(2, 12) % 5 > 0, "segment_ids": TOKEN[:24].reshape(2, 12) // 9}
+
+    @jax.jit
+    def twice(x):
+        return op(**x, **packing, initial_state=op(**x)[1])[0]
+
+    @jax.jit
+    def by_the_paper(x):
+        return follow(name, x, follow(name, x, None, schedule(x))[1], schedule(x, **packing))[0]
+
+    with jax.enable_x64():
+        want = jax.device_get(by_the_paper(jax.tree.map(lambda a: a.astype(np.float64), x)))
+    assert_close(twice(x), want, BOUNDS["float32"][0])
 
 
 @cases()
