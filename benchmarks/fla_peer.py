@@ -9,7 +9,11 @@ import torch
 import triton.testing
 from fla import ops
 from fla.ops.common import chunk_o
+from fla.ops.gated_delta_product import chunk_gated_delta_product
+from fla.ops.gdn2 import chunk_gdn2
 from triton.runtime.autotuner import Autotuner
+
+from benchmarks.family_cases import RWKV7_LOWER_BOUND
 
 # FLA refuses its scalar-gate backward on Hopper under Triton 3.4 to 3.7.0, whose values may be wrong.
 # Only its time is used.
@@ -22,19 +26,23 @@ _OPS = {
     "gdn": ops.chunk_gated_delta_rule,
     "gla": ops.chunk_gla,
     "kda": ops.chunk_kda,
+    "gdn2": chunk_gdn2,
+    "delta_product": functools.partial(chunk_gated_delta_product, num_householder=2),
+    # With the options of FLA's own layer.
+    "rwkv7": lambda q, **x: ops.chunk_rwkv7(q, **x, safe_gate=True, lower_bound=RWKV7_LOWER_BOUND, chunk_size=64),
 }
 
 
 def calls(op: str, x: dict[str, Any], do: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """The forward pass, and forward + backward."""
-    args = [torch.from_dlpack(x[name]).requires_grad_() for name in ("q", "k", "v", "g", "beta") if name in x]
+    args = {name: torch.from_dlpack(a).requires_grad_() for name, a in x.items()}
     cotangent = torch.from_dlpack(do)
 
     def forward() -> Any:
         with torch.no_grad():
-            return _OPS[op](*args)[0]
+            return _OPS[op](**args)[0]
 
-    return forward, lambda: torch.autograd.grad(_OPS[op](*args)[0], args, cotangent)
+    return forward, lambda: torch.autograd.grad(_OPS[op](**args)[0], list(args.values()), cotangent)
 
 
 def wait(_: Any) -> None:

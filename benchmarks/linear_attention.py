@@ -19,6 +19,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ import jax
 import numpy as np
 
 import lax_linear as ll
+from benchmarks.family_cases import FAMILY, jla_call, our_call
 from benchmarks.linear_cases import Case, all_cases, make_inputs
 from benchmarks.offline import ARCHITECTURES, lower_for
 from benchmarks.timing import kernel_milliseconds, milliseconds, temp_megabytes, write_results
@@ -45,6 +47,9 @@ def machine(*, shared: bool) -> Iterator[None]:
 
 
 def forward_function(case: Case) -> Callable[[dict, dict], jax.Array]:
+    if case.op in FAMILY:
+        call = jla_call if case.implementation == "jla" else partial(our_call, implementation=case.implementation)
+        return lambda x, _: call(case.op, **x)
     if case.implementation != "jla":
         return lambda x, packing: ll.linear_attention(**x, **packing, implementation=case.implementation)[0]
     from jla.ops import linear_attention
@@ -62,7 +67,7 @@ def inputs_and_truth(case: Case) -> tuple[Any, jax.Array]:
     x, packing, do = make_inputs(case)
     part = {name: last_head(a).astype("float32") for name, a in x.items()}
     ids = {name: a[-1:] for name, a in packing.items()}
-    return (x, packing, do), ll.linear_attention(**part, **ids, implementation="reference")[0]
+    return (x, packing, do), forward_function(case._replace(implementation="reference"))(part, ids)
 
 
 def checked_error(got: Any, want: jax.Array) -> float:

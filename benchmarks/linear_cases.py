@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.family_cases import FAMILY, family_inputs
+
 OPS = ("simple_gla", "gdn", "gla", "kda")
 PER_CHANNEL, DELTA = ("gla", "kda"), ("gdn", "kda")
 
@@ -16,6 +18,8 @@ SHAPES = {  # B, T, H, HV, K, V
     "qwen": (2, 8192, 16, 32, 128, 128),
     "wide": (8, 2048, 4, 4, 256, 512),
     "values": (8, 4096, 8, 8, 128, 256),
+    "narrow": (8, 4096, 32, 32, 64, 64),
+    "mamba": (8, 4096, 16, 16, 128, 64),  # JLA's Mamba-3 takes no wider values
     "short": (4, 2048, 16, 16, 128, 128),
     "tenfold": (4, 20480, 16, 16, 128, 128),
     "padded": (8, 4096, 16, 16, 96, 192),
@@ -42,15 +46,17 @@ def all_cases() -> Iterator[Case]:
         yield from (Case(name, op, "values") for op in ("gdn", "gla"))
     yield from (Case("mosaic", op, "train", "sm_80") for op in OPS)
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
+    yield from (Case(name, op, shape) for name in ("jla", "mosaic") for op, shape in FAMILY.items())
     # FLA compiles and tunes for minutes at each shape.
     yield from (Case("fla", op, "train") for op in OPS)
     yield Case("fla", "gla", "wide")
+    yield from (Case("fla", op, shape) for op, shape in FAMILY.items() if "mamba3" not in op)
 
 
 def make_inputs(case: Case) -> tuple[dict[str, Array], dict[str, Array], Array]:
     """The differentiable arguments, the packing, and the output's cotangent."""
     batch, length, key_heads, heads, key_dim, value_dim = SHAPES[case.shape]
-    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 7))
+    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 8 if case.op in FAMILY else 7))
 
     def normal(*shape: int) -> Array:
         return jax.random.normal(next(keys), (batch, length, *shape))
@@ -65,5 +71,7 @@ def make_inputs(case: Case) -> tuple[dict[str, Array], dict[str, Array], Array]:
         x["g"] = x["g"].at[..., ::4].add(-5.0)
     if case.op in DELTA:
         x["beta"] = jax.nn.sigmoid(normal(heads))
+    if case.op in FAMILY:
+        x = family_inputs(case.op, x, normal)
     packing = {"segment_ids": jnp.cumsum(normal() > 2.878, 1)} if case.variant == "packed" else {}  # one in 500
     return x, packing, normal(heads, value_dim).astype(jnp.bfloat16)

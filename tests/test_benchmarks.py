@@ -16,7 +16,9 @@ pytestmark = pytest.mark.slow
         ("training --tiny gdn:elementwise:8", "tokens_per_second"),
         ("models --shapes tiny --layers 1 --tokens 32 --jobs prefill decode-1", "ms"),
         pytest.param("lora --shape tiny --layers 2 --tokens 32", "ms", marks=pytest.mark.exhaustive),
-        pytest.param("linear_attention --profile xla:gdn:tiny", "total_ms", marks=pytest.mark.exhaustive),
+        pytest.param(
+            "linear_attention --profile xla:gdn:tiny xla:rwkv7:tiny", "total_ms", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_a_benchmark_checks_and_times_its_cases(command, figure, tmp_path):
