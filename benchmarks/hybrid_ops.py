@@ -89,27 +89,29 @@ def cases(tiny: bool) -> dict[str, Case]:
     def attention(implementation: str, **options: Any) -> Callable[..., Array]:
         return functools.partial(ll.softmax_attention, window=window, **options, implementation=implementation)
 
-    kernel, capped = functools.partial(scan, "triton"), attention("triton", sinks=4, softcap=50.0)
     table = {
         "scan, xla": Case(functools.partial(scan, "xla"), scans, calls=2),
-        "scan, triton": Case(kernel, scans, same_as="scan, xla"),
-        "scan, triton, forward": Case(kernel, scans, False, "scan, xla"),
-        "scan, triton, 10x length": Case(kernel, long_scans, calls=5),
+        "window, cudnn": Case(attention("cudnn"), qkv),
+        "window, cudnn, forward": Case(attention("cudnn"), qkv, False),
+        "sinks and softcap, xla": Case(attention("xla", sinks=4, softcap=50.0), qkv, calls=1),
+        "decode, xla": Case(functools.partial(decode, "xla"), cache, False),
     }
     if importlib.util.find_spec("jla"):
         table["scan, jla"] = Case(jla_scan, scans, same_as="scan, xla")
         table["scan, jla, forward"] = Case(jla_scan, scans, False, "scan, xla")
-    return table | {
-        "window, cudnn": Case(attention("cudnn"), qkv),
-        "window, cudnn, forward": Case(attention("cudnn"), qkv, False),
-        "window, triton": Case(attention("triton"), qkv, same_as="window, cudnn"),
-        "sinks and softcap, xla": Case(attention("xla", sinks=4, softcap=50.0), qkv, calls=1),
-        "sinks and softcap, triton": Case(capped, qkv, same_as="sinks and softcap, xla"),
-        "sinks and softcap, triton, forward": Case(capped, qkv, False, "sinks and softcap, xla"),
-        "sinks and softcap, triton, 10x length": Case(capped, long_qkv, calls=5),
-        "decode, xla": Case(functools.partial(decode, "xla"), cache, False),
-        "decode, triton": Case(functools.partial(decode, "triton"), cache, False, "decode, xla"),
-    }
+    for name in ("mosaic", "triton"):
+        kernel, capped = functools.partial(scan, name), attention(name, sinks=4, softcap=50.0)
+        table |= {
+            f"scan, {name}": Case(kernel, scans, same_as="scan, xla"),
+            f"scan, {name}, forward": Case(kernel, scans, False, "scan, xla"),
+            f"scan, {name}, 10x length": Case(kernel, long_scans, calls=5),
+            f"window, {name}": Case(attention(name), qkv, same_as="window, cudnn"),
+            f"sinks and softcap, {name}": Case(capped, qkv, same_as="sinks and softcap, xla"),
+            f"sinks and softcap, {name}, forward": Case(capped, qkv, False, "sinks and softcap, xla"),
+            f"sinks and softcap, {name}, 10x length": Case(capped, long_qkv, calls=5),
+            f"decode, {name}": Case(functools.partial(decode, name), cache, False, "decode, xla"),
+        }
+    return table
 
 
 @jax.jit

@@ -254,3 +254,13 @@ CASES |= {
     for name, case in CASES.items()
     if name.startswith(("decode", "fused-step"))
 }
+CASES |= {
+    f"mosaic-{name}": CASES[name]._replace(implementation="mosaic")
+    for name in (
+        "selective-scan-split",
+        "selective-scan-packed",
+        "flash-window",
+        "flash-turns",
+        "flash-latent-decoding",
+    )
+}

@@ -54,7 +54,7 @@ def selective_scan(
         dt_softplus: if false, Δ = dt + dt_bias.
         initial_state: [B,C,N], or one per document with `cu_seqlens`.
         mask, segment_ids, cu_seqlens, sequence_axis: as in `linear_attention`.
-        implementation: "reference", "xla" or "triton"; None picks the fastest.
+        implementation: "reference", "xla", "triton" or "mosaic"; None picks the fastest.
 
     Returns:
         y, with `x`'s shape and dtype, and the final state.

@@ -53,7 +53,7 @@ def softmax_attention(
             order and must include the queries' own. A negative position marks an empty row or a skipped query.
         key_turn_ids: [B,S], the turns of a cache's rows. With a cache, turn ids must not fall as positions rise.
         sequence_axis: as in `linear_attention`. Every device gathers the keys and values of the whole sequence.
-        implementation: "reference", "xla", "triton" or "cudnn"; None picks the fastest.
+        implementation: "reference", "xla", "triton", "mosaic" or "cudnn"; None picks the fastest.
 
     Returns:
         [B,T,H,V] in `v`'s dtype.
