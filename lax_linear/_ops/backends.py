@@ -38,7 +38,7 @@ _ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH, "mosaic"
 # Fastest first.
 BACKENDS: dict[str, dict[str, Backend]] = {
     "linear_attention": {
-        "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay",)),
+        "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay", "read_key")),
         "triton": Backend("pallas_kernels.triton.linear.driver"),
     },
     "decode": {

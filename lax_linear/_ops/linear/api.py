@@ -136,6 +136,9 @@ def _run(x: Operands, packing: Packing, options: Options, name: str) -> tuple[Ar
 def _on_one_device(x: Operands, packing: Packing, options: Options, name: str) -> tuple[Array, Array]:
     if x.v.size == 0:
         return jnp.zeros_like(x.v), starting_state(x, packing)
+    if x.read_key is not None and not x.per_channel and backends.is_kernel(name):
+        # Only the passes for a gate per channel keep the key that reads apart from the one that writes.
+        x = x._replace(g=jnp.repeat(log_decay(x.g, packing)[..., None], x.k.shape[3], 3))
     if not x.per_channel and not backends.can("linear_attention", name, "raw_head_decay"):
         x = x._replace(g=log_decay(x.g, packing))
     if backends.is_kernel(name):

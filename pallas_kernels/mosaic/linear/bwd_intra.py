@@ -7,8 +7,11 @@ It is parallel over chunks, and takes the gradients of (1) and (2) from `bwd_sta
     dk_w_j = d_k_write_j·e^(G_C − G_j) + Σ_i (d_qk[i,j]·q_i + d_kk[i,j]·k_i)·e^(G_i − G_j)
     dk     = dk_r + dk_w
     dg_t   = Σ_{i≥t} (q·dq + k·dk_r − k·dk_w)_i + Σ_j (k_write·d_k_write)_j + d_carry          (14)
+
+A read key takes the place of k_i, and of k beside dk_r, which is then its gradient and no part of dk.
 """
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -24,7 +27,7 @@ from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads, partial_grads
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, only_valid, valid_rows
-from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
+from lax_linear.pallas_kernels.mosaic.linear.factors import READ_KEY, Factors, K, Q
 from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk
 from lax_linear.pallas_kernels.mosaic.linear.gate import Activated, clamped
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
@@ -34,6 +37,7 @@ from lax_linear.pallas_kernels.mosaic.linear.varlen import (
     VarlenTables,
     chunk_window,
     key_head,
+    read_key_tile,
     token_output,
 )
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, wait_for_arrivals
@@ -63,6 +67,7 @@ class IntraGrads(NamedTuple):
     d_gate: TokenOutput
     d_a_log: Array | None  # partial sums per chunk, head and key tile, for a raw gate
     d_bias: Array | None
+    d_read_key: PartialGrads | None
 
 
 class _Inputs(NamedTuple):
@@ -72,28 +77,37 @@ class _Inputs(NamedTuple):
     intra: IntraChunk
     state_grads: StateGrads
     varlen: VarlenTables
+    read_key: Array | None
 
 
 def bwd_intra(
-    plan: Plan, q: Array, k: Array, gate: ChannelGate, intra: IntraChunk, state_grads: StateGrads, varlen: VarlenTables
+    plan: Plan,
+    q: Array,
+    k: Array,
+    read_key: Array | None,
+    gate: ChannelGate,
+    intra: IntraChunk,
+    state_grads: StateGrads,
+    varlen: VarlenTables,
 ) -> IntraGrads:
     keys, partial = partial_grads(plan, 1), None if gate.rate is None else plan.vectors(plan.key_tiles)
-    outputs = IntraGrads(keys, keys, token_output(plan, plan.key_tiles, gate.values.dtype), partial, partial)
+    read = partial_grads(dataclasses.replace(plan, group=plan.read_group), 1) if plan.read_group else None
+    outputs = IntraGrads(keys, keys, token_output(plan, plan.key_tiles, gate.values.dtype), partial, partial, read)
     shared = {
-        "keys": TileArray((2,)),
+        "keys": TileArray((2 + bool(read),)),
         "gate": gate.buffer(),
         "log_decay": TileArray((1,), jnp.float16),
         "pairs": TileArray((1 + plan.delta,)),
         "work": TileArray((2 * _waiting_tiles(plan) + 3,)),
         "d_k_write": TileArray((1,)),
-        "loaded": arrivals(4 + plan.delta + gate.smem_tiles),
+        "loaded": arrivals(4 + plan.delta + bool(read) + gate.smem_tiles),
         "pairs_loaded": arrivals(1),
         "keys_loaded": arrivals(2),
     }
     state_grads = state_grads._replace(d_initial=None, dv=None, d_beta=None)
     return launch(
         functools.partial(_kernel, plan),
-        _Inputs(q, k, gate, IntraChunk(norms=intra.norms, levels=intra.levels), state_grads, varlen),
+        _Inputs(q, k, gate, IntraChunk(norms=intra.norms, levels=intra.levels), state_grads, varlen, read_key),
         outputs,
         shared,
         name="linear_attention_bwd_intra",
@@ -132,7 +146,7 @@ class _Chunk:
                     for copy in self._key_copies(i):
                         copy.start(shared.keys_loaded)
                     wait_for_arrivals(shared.keys_loaded)
-                    self._zero_skipped_rows()
+                    self._zero_skipped_rows(K)
                 for which in (Q, K):
                     d, radial = self._gradient(i, which), along[which] * jnp.square(self.factors.norm(which))
                     d.store(d.wide() - self._key(which) * per_row(radial))
@@ -151,11 +165,15 @@ class _Chunk:
             (state_grads.d_k_write, self.shared.d_k_write[0]),
         )
         gate = self.x.gate.copies(self.window, self.head * self.plan.key_tiles + i, self.shared.gate)
-        return gate + self._key_copies(i) + [Copy(a.at[*self.here, i], to) for a, to in decayed if a is not None]
+        keys = self._key_copies(i)
+        if self.x.read_key is not None:
+            source = self.window.source(self.x.read_key, read_key_tile(self.plan, self.head, i))
+            keys.append(Copy(source, self.shared.keys[READ_KEY]))
+        return gate + keys + [Copy(a.at[*self.here, i], to) for a, to in decayed if a is not None]
 
-    def _zero_skipped_rows(self) -> None:
+    def _zero_skipped_rows(self, last: int) -> None:
         if skipped := self.window.skipped(self.x.varlen):
-            pl.when(skipped.any)(lambda: skipped.zero([self.shared.keys[Q], self.shared.keys[K]]))
+            pl.when(skipped.any)(lambda: skipped.zero([self.shared.keys[which] for which in range(last + 1)]))
 
     def _gradient(self, i: Array | int, which: int) -> Tiles:
         return self.shared.work[2 * i + which] if self.plan.finishes_l2norm else self.work[which]
@@ -164,7 +182,7 @@ class _Chunk:
         return self.shared.keys[which].wide()
 
     def _scaled(self, which: int) -> Array:
-        return self._key(which) * per_row(self.factors.q_scale() if which == Q else self.factors.norm(K))
+        return self._key(which) * per_row(self.factors.q_scale() if which == Q else self.factors.norm(which))
 
     def _activated(self, i: Array) -> Activated:
         tile = self.head * self.plan.key_tiles + i
@@ -185,15 +203,18 @@ class _Chunk:
         level = given(self.x.intra.levels)[*self.here, i]
         pl.when(i == 0)(lambda: wait_for_arrivals(shared.pairs_loaded))
         wait_for_arrivals(shared.loaded)
-        self._zero_skipped_rows()
+        self._zero_skipped_rows(factors.reader)
         log_decay = shared.log_decay[0]
         publish((log_decay, clamped(self._activated(i).g) * LOG2_E))
 
         # `d_sum` is the gradient of the gate's running sum. dq and dk are those of the scaled q and k until the end.
         from_start = channel_gate.from_start(log_decay) * per_row(factors.reading(row_zeros() + 1.0))
         dq, dk = work[Q].wide() * from_start, work[K].wide() * from_start if plan.delta else zeros()
-        d_sum = dq * self._scaled(Q) + dk * self._scaled(K) if plan.delta else dq * self._scaled(Q)
-        dq, dk, d_sum = repeat(level - 1, LEVELS, functools.partial(self._round, level), (dq, dk, d_sum))
+        d_sum = dq * self._scaled(Q) + dk * self._scaled(factors.reader) if plan.delta else dq * self._scaled(Q)
+        sums = (dq, zeros(), dk, d_sum) if plan.read_group else (dq, dk, d_sum)
+        dq, dk, *d_read_key, d_sum = repeat(level - 1, LEVELS, functools.partial(self._round, level), sums)
+        if d_read_key:
+            self._write_read_key(i, *d_read_key)
         high = narrow(d_sum)
         work[0].store(high)
         work[1].store(d_sum - widen(high))
@@ -218,24 +239,31 @@ class _Chunk:
         self._write_gate(i, dg)
         return totals
 
-    def _round(self, level: Array, index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        plan, pairs = self.plan, self.shared.pairs
-        (dq, dk, d_sum), this = sums, Round(index, level)
+    def _round(self, level: Array, index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        """`sums` are the gradients of q, k and any read key, and then `d_sum`."""
+        plan, pairs, reader = self.plan, self.shared.pairs, self.factors.reader
+        (*grads, d_sum), this = sums, Round(index, level)
         later_q, earlier_k, later_k = self.work
         later, earlier = (narrow(factor) for factor in this.factors(self.shared.log_decay[0]))
-        roles = (later_q, Q, later), (earlier_k, K, earlier), (later_k, K, later)
+        roles = (later_q, Q, later), (earlier_k, K, earlier), (later_k, reader, later)
         publish(*((tile, narrow(self._scaled(n) * widen(factor))) for tile, n, factor in roles[: 2 + plan.delta]))
 
         # Both ends of a pair add the same rounded product to `d_sum`, so it cancels outside the tokens between them.
         before = this.earlier()
         d = matmul((before * pairs[Q].load(), earlier_k))
-        dq, d_sum = dq + d * widen(later), d_sum + d * later_q.wide()
+        grads[Q], d_sum = grads[Q] + d * widen(later), d_sum + d * later_q.wide()
         if plan.delta:
             d = matmul((before * pairs[K].load(), earlier_k))
-            dk, d_sum = dk + d * widen(later), d_sum + d * later_k.wide()
+            grads[reader], d_sum = grads[reader] + d * widen(later), d_sum + d * later_k.wide()
         after = this.later()
         d = matmul(*((after * pairs[n].load(), keys) for n, keys in enumerate((later_q, later_k)[: 1 + plan.delta])))
-        return dq, dk + d * widen(earlier), d_sum - d * earlier_k.wide()
+        grads[K] += d * widen(earlier)
+        return *grads, d_sum - d * earlier_k.wide()
+
+    def _write_read_key(self, i: Array, gradient: Array) -> None:
+        buffer, tiles = self.shared.keys[READ_KEY], self.plan.key_tiles
+        publish((buffer, gradient))
+        given(self.out.d_read_key).write(buffer, self.window, self.head * tiles + i, tiles)
 
     def _write_gate(self, i: Array, dg: Array) -> None:
         gate, out, activated = self.x.gate, self.out, self._activated(i)

@@ -84,7 +84,7 @@ def _forward(
 ) -> tuple[Array, Array, Residuals | None]:
     plan, chunking = _set_up(x, packing, options)
     varlen, (q, k, v) = chunking.varlen(plan), map(_flat, x[:3])
-    intra = fwd_intra(plan, q, k, _channel_gate(x), _token_scalars(x, chunking), varlen)
+    intra = fwd_intra(plan, q, k, _read_key(x), _channel_gate(x), _token_scalars(x, chunking), varlen)
     keys, initial, transition = _keys(x, chunking, intra, varlen), x.state, None
     if plan.pieces > 1:
         maps = scans.piece_maps if plan.streamed else large_k_piece_maps if plan.large_k else piece_maps
@@ -124,9 +124,12 @@ def _backward(
         values = state_grads = bwd_state(plan, keys, saved.outputs, v, do, d_final, None)
         dv = chunking.join_tails(given(state_grads.dv), v.shape)
     d: StateGrads | IntraGrads = state_grads
+    d_read_key = None
     if gate := _channel_gate(x):
-        d = bwd_intra(plan, _flat(x.q), _flat(x.k), gate, saved.intra, state_grads, saved.varlen)
+        d = bwd_intra(plan, _flat(x.q), _flat(x.k), _read_key(x), gate, saved.intra, state_grads, saved.varlen)
         dg = _channel_gate_gradient(x, chunking, d)
+        if x.read_key is not None:
+            d_read_key = given(d.d_read_key).total(chunking, x.read_key.shape).astype(x.read_key.dtype)
     else:
         dg = _scalar_gate_gradient(
             x, chunking, state_grads, chunking.table.size if plan.streamed else keys.varlen.runs[:, 1]
@@ -138,7 +141,7 @@ def _backward(
     if options.qk_l2norm and not plan.finishes_l2norm:
         dq, dk = across_unit_vectors(dq, x.q, packing), across_unit_vectors(dk, x.k, packing)
     d_state = None if x.state is None else given(values.d_initial)[:: plan.pieces]
-    return Operands(dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape), dg, d_beta, d_state)
+    return Operands(dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape), dg, d_beta, d_state, d_read_key)
 
 
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
@@ -162,12 +165,17 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         skips=chunking.ragged or packing.valid is not None,
         shares_chunks=packing.documents is not None and not own_states,
         target=current_target(),
+        read_group=None if x.read_key is None else heads // x.read_key.shape[2],
     )
     return dataclasses.replace(plan, pieces=split_sequence.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 
 
 def _flat(a: Array) -> Array:
     return a.reshape(a.shape[0] * a.shape[1], -1)
+
+
+def _read_key(x: Operands) -> Array | None:
+    return None if x.read_key is None else _flat(x.read_key).astype(x.k.dtype)
 
 
 def _raw_parameters(g: Array | RawDecay) -> tuple[Array | None, Array | None]:

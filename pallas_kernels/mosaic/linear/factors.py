@@ -23,6 +23,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
 )
 
 Q, K = 0, 1  # the rows of the norms
+READ_KEY = 2  # which is never normalised
 DOCUMENT, BETA, GATE = range(3)  # the rows of the scalars; the last is a scalar gate's running sum in base 2
 
 # Beta's gradient is z·u / beta, so the forward pass never lets beta reach zero.
@@ -34,6 +35,7 @@ class Factors:
 
     def __init__(self, plan: Plan, scalars: Ref, norms: Ref, axis: Axis = ROWS) -> None:
         self.plan, self.scalars, self.norms, self.axis = plan, scalars, norms, axis
+        self.reader = READ_KEY if plan.read_group else K  # with which the delta rule reads the state
 
     def beta(self) -> Array:
         return self.axis.load(self.scalars.at[BETA])
@@ -42,7 +44,8 @@ class Factors:
         return jnp.maximum(self.beta(), MIN_BETA)
 
     def norm(self, which: Array | int) -> Array:
-        return self.axis.zeros() + 1.0 if self.norms is None else self.axis.load(self.norms.at[which])
+        as_given = self.norms is None or (isinstance(which, int) and which == READ_KEY)
+        return self.axis.zeros() + 1.0 if as_given else self.axis.load(self.norms.at[which])
 
     def q_scale(self) -> Array:
         return self.norm(Q) * self.plan.options.scale

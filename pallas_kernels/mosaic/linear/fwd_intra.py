@@ -4,6 +4,7 @@
     qk[i,j] = Σ q_i·k_j·e^(G_i − G_j) for j ≤ i;  kk the same with k_i, for j < i  (2)
     inverse = (I + β·kk)⁻¹                                                         (3)
 
+A read key, which needs a per-channel gate, takes the place of k in k_read and of k_i in kk.
 The decays are GLA's (arXiv:2312.06635) and the inverse is DeltaNet's UT transform (arXiv:2406.06484).
 On Hopper it runs only for per-channel gates, large K and split sequences; otherwise `fwd_state` makes these as it goes.
 """
@@ -33,7 +34,13 @@ from lax_linear.pallas_kernels.mosaic.linear.gate import (
 )
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
-from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, VarlenTables, chunk_window, key_head
+from lax_linear.pallas_kernels.mosaic.linear.varlen import (
+    ChunkWindow,
+    VarlenTables,
+    chunk_window,
+    key_head,
+    read_key_tile,
+)
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, copy_out, wait_for_arrivals
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import below, load_per_row, lower, narrow, per_row, where, zeros
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
@@ -74,7 +81,13 @@ def intra_shapes(plan: Plan) -> IntraChunk:
 
 
 def fwd_intra(
-    plan: Plan, q: Array, k: Array, gate: ChannelGate | None, scalars: TokenScalars, varlen: VarlenTables
+    plan: Plan,
+    q: Array,
+    k: Array,
+    read_key: Array | None,
+    gate: ChannelGate | None,
+    scalars: TokenScalars,
+    varlen: VarlenTables,
 ) -> IntraChunk:
     l2norm, outputs = plan.options.qk_l2norm, intra_shapes(plan)
     if plan.streamed:
@@ -102,12 +115,13 @@ def fwd_intra(
         "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
         "loaded": arrivals(plan.key_tiles * (1 + needs_q)),
         "gate_loaded": None if gate is None else arrivals(gate.smem_tiles),
+        "read_key_loaded": None if read_key is None else arrivals(1),
     }
     others = sum(spec.shape[0] for spec in shared.values() if isinstance(spec, TileArray))
     held = plan.key_tiles if 2 * plan.key_tiles + others <= tiles_that_fit(plan.target) else 1
     held_keys = {"q": TileArray((held,)) if needs_q else None, "k": TileArray((held,))}
     shared = held_keys | shared
-    inputs = (q if needs_q else None, k, gate, scalars, varlen)
+    inputs = (q if needs_q else None, k, gate, scalars, varlen, read_key)
     grid = (plan.chunks, plan.heads)
     return launch(
         functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_fwd_intra", grid=grid
@@ -122,6 +136,7 @@ class _Keys:
         plan: Plan,
         q: Ref,
         k: Ref,
+        read_key: Ref,
         varlen: VarlenTables,
         shared: SimpleNamespace,
         window: ChunkWindow,
@@ -131,6 +146,9 @@ class _Keys:
         self.window, self.head, self.all_held = window, head, shared.k.array.shape[0] == plan.key_tiles
         for i in range(plan.key_tiles * self.all_held):
             self._start(i, i)
+        self.read_key = read_key
+        if read_key is not None:
+            self._read_key_copy(0).start(shared.read_key_loaded)
 
     def wait(self) -> None:
         if self.all_held:
@@ -142,6 +160,25 @@ class _Keys:
             self._start(i, 0)
             self._await(1)
         return [None if a is None else a[i if self.all_held else 0] for a in (self.shared.q, self.shared.k)]
+
+    def start_read_key(self, i: Array) -> None:
+        """Its tiles come one at a time, into the buffer that k_read leaves from."""
+
+        @pl.when(i > 0)
+        def _after_the_last_has_left() -> None:
+            wait_for_stores()
+            self._read_key_copy(i).start(self.shared.read_key_loaded)
+
+        pl.when(i + 1 < self.plan.key_tiles)(self._read_key_copy(i + 1).prefetch)
+
+    def await_read_key(self) -> Tiles:
+        wait_for_arrivals(self.shared.read_key_loaded)
+        if skipped := self.window.skipped(self.varlen):
+            pl.when(skipped.any)(lambda: skipped.zero([self.shared.work[1]]))
+        return self.shared.work[1]
+
+    def _read_key_copy(self, i: Array | int) -> Copy:
+        return Copy(self.window.source(self.read_key, read_key_tile(self.plan, self.head, i)), self.shared.work[1])
 
     def each(self, which: int) -> Iterator[Tiles]:
         return (self.tile(i)[which] for i in range(self.plan.key_tiles))
@@ -168,12 +205,12 @@ class _Keys:
 
 
 def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
-    q, k, gate, scalars, varlen = inputs
+    q, k, gate, scalars, varlen, read_key = inputs
     window, here = chunk_window(varlen, chunk), (chunk, head)
 
     @pl.when(window.size > 0)
     def _unless_spare() -> None:
-        keys = _Keys(plan, q, k, varlen, shared, window, head)
+        keys = _Keys(plan, q, k, read_key, varlen, shared, window, head)
         if gate is not None:
             _load_gate(gate, shared, window, head * plan.key_tiles)
         if plan.delta or out.qk is not None:
@@ -224,19 +261,22 @@ def _channel_scores(
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
         (q, k), tile = keys.tile(i), head * plan.key_tiles + i
+        if plan.read_group:
+            keys.start_read_key(i)
         wait_for_arrivals(shared.gate_loaded)
         g = clamped(channel_gate.activate(plan, gate, shared.gate, head, tile, valid).g)
         given(out.levels)[*here, i] = level = channel_gate.block_level(g)
         given(out.carry)[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
         publish((log_decay, g * LOG2_E))
+        reader = keys.await_read_key() if plan.read_group else k
         pl.when(i + 1 < plan.key_tiles)(lambda: _load_gate(gate, shared, window, tile + 1))
 
         def add_round(index: Array, pairs: list[Array]) -> list[Array]:
             this = Round(index, level)
             later, earlier = this.factors(log_decay)
             publish((earlier_keys, k.wide() * earlier))
-            readers = [narrow(a.wide() * later) for a in (q, k)[: len(pairs)]]
-            products = results([AsyncMatmul((reader, earlier_keys.T)) for reader in readers])
+            readers = [narrow(a.wide() * later) for a in (q, reader)[: len(pairs)]]
+            products = results([AsyncMatmul((left, earlier_keys.T)) for left in readers])
             served = this.pairs()
             return [jnp.where(served, total + product, total) for total, product in zip(pairs, products, strict=True)]
 
@@ -245,7 +285,7 @@ def _channel_scores(
         q.store(q.wide() * from_start * per_row(factors.reading(factors.q_scale())))
         if plan.delta:
             wait_for_stores()
-            shared.work[1].store(k.wide() * from_start * per_row(factors.reading(factors.norm(K))))
+            shared.work[1].store(reader.wide() * from_start * per_row(factors.reading(factors.norm(factors.reader))))
         k.store(k.wide() * channel_gate.to_end(log_decay) * per_row(factors.writing(factors.norm(K))))
         commit()
         for decayed, ref in ((q, out.q), (shared.work[1], out.k_read), (k, out.k_write)):
@@ -255,7 +295,7 @@ def _channel_scores(
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
     _write_qk(factors.within_documents(where(lower, factors.normalised(pairs[0], Q))), shared, given(out.qk).at[here])
-    return factors.within_documents(where(below, factors.normalised(pairs[1], K))) if plan.delta else None
+    return factors.within_documents(where(below, factors.normalised(pairs[1], factors.reader))) if plan.delta else None
 
 
 def _write_inverse(value: Array, shared: SimpleNamespace, out: Ref) -> None:

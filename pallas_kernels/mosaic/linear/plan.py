@@ -14,7 +14,7 @@ from lax_linear.pallas_kernels.operands import Options
 from lax_linear.pallas_kernels.records import shaped
 from lax_linear.pallas_kernels.target import Target
 
-_BWD_INTRA_TILES = 11  # at the most, without the gradients that wait for their l2 norms
+_BWD_INTRA_TILES = 11  # at the most, without a read key or the gradients that wait for their l2 norms
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Plan:
     skips: bool  # some chunks may hold tokens that do not count, a short chunk's overhang included
     shares_chunks: bool  # some chunks may hold several documents
     target: Target
+    read_group: int | None = None  # value heads per head of the read key, if there is one
 
     @property
     def streamed(self) -> bool:
@@ -62,7 +63,8 @@ class Plan:
     @property
     def finishes_l2norm(self) -> bool:
         """Whether the kernels take the l2 norm's own part off dq and dk, for which they must see all key channels."""
-        room = not self.per_channel or tiles_that_fit(self.target) >= _BWD_INTRA_TILES + 2 * (self.key_tiles - 1)
+        tiles = _BWD_INTRA_TILES + bool(self.read_group) + 2 * (self.key_tiles - 1)
+        room = not self.per_channel or tiles_that_fit(self.target) >= tiles
         return self.options.qk_l2norm and not self.large_k and room
 
     @property

@@ -166,3 +166,8 @@ class Run:
 
 def key_head(plan: Plan, head: Array) -> Array:
     return lax.div(head, jnp.int32(plan.group))
+
+
+def read_key_tile(plan: Plan, head: Array, i: Array | int) -> Array:
+    """Tile i of a value head's read key, counted across all heads."""
+    return lax.div(head, jnp.int32(given(plan.read_group))) * plan.key_tiles + i
