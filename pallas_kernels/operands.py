@@ -12,6 +12,13 @@ from lax_linear.pallas_kernels.packing import Packing
 L2NORM_EPS = 1e-6
 
 
+class TokenWeights(NamedTuple):
+    """Factors on each token's k vᵀ, in float32 [B,T,HV]. They need a gate per head, and no beta or `qk_l2norm`."""
+
+    later: Array  # in the state, and so for later tokens
+    own: Array  # for the token's own query
+
+
 class Operands(NamedTuple):
     """The differentiable inputs. q, k and v share one dtype."""
 
@@ -22,6 +29,7 @@ class Operands(NamedTuple):
     beta: Array | None  # [B,T,HV] or [B,T,HV,V]
     state: Array | None  # [B or N,HV,K,V]; None for zeros
     read_key: Array | None = None  # [B,T,H or HV,K] in a dtype of its own, never normalised; None for k
+    weights: TokenWeights | None = None  # only for a backend whose `takes_weights` says so
 
     @property
     def gate(self) -> Array:

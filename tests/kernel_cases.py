@@ -20,8 +20,9 @@ from lax_linear._ops.quantized import block_scaled_matmul, quantized
 from tests.decoding.problems import problem as decoding_problem
 from tests.experts.problems import layer as expert_layer
 from tests.experts.problems import problem as expert_problem
+from tests.family import papers
 from tests.hybrid import paged_problems
-from tests.linear.problems import make_inputs
+from tests.linear.problems import make_inputs, with_read_key
 from tests.transforms.ops import split_floats
 
 
@@ -82,6 +83,18 @@ def linear(implementation, gate, delta, shape, *forms, dtype="bfloat16", qk_l2no
 
     op = functools.partial(ll.linear_attention, qk_l2norm=qk_l2norm)
     return Case(op, arrays, implementation, dtype, "xla" if long else "reference", gradients)
+
+
+def read_key(*arguments, **options):
+    case = linear("mosaic", *arguments, **options)
+    return case._replace(arrays=lambda: with_read_key(case.arrays()))
+
+
+def mamba3(*forms):
+    def arrays():
+        return papers.make_inputs("mamba3", 2, 200, (2, 128, 64), "bfloat16") | _packing(forms, 2, 200)
+
+    return Case(ll.mamba3, arrays, "mosaic")
 
 
 def decode(op, gate, beta, shape, *, state_layout="kv", **indices):
@@ -203,6 +216,8 @@ CASES = {
     "mosaic-simple-gla": mosaic("scalar", False, (1, 200, 2, 2, 128, 256), "cu_seqlens", qk_l2norm=False),
     "mosaic-kda": mosaic("raw_channel", True, (2, 256, 16, 16, 128, 128)),
     "mosaic-kda-large-k": mosaic("channel", True, (1, 200, 1, 2, 256, 128), "mask", "segment_ids"),
+    "mosaic-read-key": read_key("channel", True, (1, 200, 1, 2, 128, 128), "mask", "segment_ids"),
+    "mosaic-mamba3": mamba3("mask", "segment_ids"),
     "mosaic-gla-split": mosaic("channel", False, (1, 4200, 1, 1, 64, 64), qk_l2norm=False),
     "mosaic-gla-large-k-split": mosaic("channel", False, (1, 4200, 1, 1, 256, 64), qk_l2norm=False),
     "triton-gdn": triton("raw_scalar", True, (2, 256, 8, 16, 128, 128)),

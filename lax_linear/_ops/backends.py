@@ -20,6 +20,7 @@ Capability = Literal[
     "raw_head_decay",  # activates a `RawDecay` with one value per head by itself
     "read_key",  # reads the state for the delta rule with another key than it writes with
     "softcap",
+    "token_weights",  # has `takes_weights(operands)`
 ]
 
 # What a call asks of a backend, each with the reason to give for one that lacks it.
@@ -38,7 +39,7 @@ _ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH, "mosaic"
 # Fastest first.
 BACKENDS: dict[str, dict[str, Backend]] = {
     "linear_attention": {
-        "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay", "read_key")),
+        "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay", "read_key", "token_weights")),
         "triton": Backend("pallas_kernels.triton.linear.driver"),
     },
     "decode": {

@@ -1,10 +1,9 @@
 """Mamba-3's recurrence.
 
 A token's k vᵀ enters the state twice: times λΔ with the token itself, and times the next token's (1−λ)Δ just before
-that token's decay. So it is written once, with the sum, and the token's own output gives the second part back.
+that token's decay. So it is written once, with the sum, and the token's own output lacks the second part.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,12 +14,14 @@ from jax.typing import ArrayLike
 from lax_linear._ops.backends import passed_on
 from lax_linear._ops.checks import at_most, check_rank, check_shape, float_array
 from lax_linear._ops.decoding.api import decode
-from lax_linear._ops.family.documents import at_ends, at_last_valid, following, openings, scan_documents, whole_rows
+from lax_linear._ops.family.documents import at_last_valid, following, whole_rows
+from lax_linear._ops.family.rotation import angles_so_far, rotated
 from lax_linear._ops.family.steps import as_tokens, at_step, by_step, for_steps, refuse_options
-from lax_linear._ops.linear.api import linear_attention
-from lax_linear._ops.linear.inputs import refuse_growth, split_scale
-from lax_linear._ops.scans.recurrence import checked_state, choose
-from lax_linear._ops.sharding.sequence import Piece, describe_tokens, scan_in_pieces
+from lax_linear._ops.linear.api import attend, linear_attention, takes_weights
+from lax_linear._ops.linear.inputs import checked_operands, refuse_growth, split_scale
+from lax_linear._ops.scans.recurrence import checked_state
+from lax_linear._ops.sharding.sequence import describe_tokens
+from lax_linear.pallas_kernels.operands import TokenWeights
 from lax_linear.pallas_kernels.packing import Packing
 
 # Up to this many steps, going through them is less work than a padded chunk.
@@ -92,8 +93,8 @@ def mamba3(
     x, wide = _Tokens._make(map(packing.keep_valid, x)), start.state.dtype
     dt, trapezoid, angle = x.dt.astype(wide), x.trapezoid.astype(wide), start.angle
     if x.angles.shape[3]:
-        turned, angle = _angles_so_far(x.angles.astype(wide) * dt[..., None], angle, packing, piece)
-        x = x._replace(q=_rotated(x.q, turned, interleaved), k=_rotated(x.k, turned, interleaved))
+        turned, angle = angles_so_far(x.angles.astype(wide) * dt[..., None], angle, packing, piece)
+        x = x._replace(q=rotated(x.q, turned, interleaved), k=rotated(x.k, turned, interleaved))
 
     from_next, from_first = following(rows.packing, rows.gather((1 - trapezoid) * dt))
     state = None
@@ -146,41 +147,23 @@ def _checked_state(given: Mamba3State | None, x: _Tokens, packing: Packing) -> M
     )
 
 
-def _angles_so_far(steps: Array, initial: Array, packing: Packing, piece: Piece | None) -> tuple[Array, Array]:
-    """Each document's running sum, and its last. Whole turns are dropped on the way, or long sums would lose digits."""
-
-    def add(a: Array, b: Array) -> Array:
-        return a + b - math.tau * jnp.round((a + b) / math.tau)
-
-    def run(initial: Array) -> tuple[Array, Array]:
-        opens, start = openings(packing, initial, *steps.shape[:2])
-        sums = scan_documents(add, opens, choose(opens, add(start, steps), steps))
-        return sums, at_ends(packing, sums, initial)
-
-    return run(initial) if piece is None else scan_in_pieces(piece, run, initial, lambda angle, _: angle, None)
-
-
-def _rotated(x: Array, angles: Array, interleaved: bool) -> Array:
-    """[B,T,R,H,K] to [B,T,R,HV,K]."""
-    x, half = jnp.repeat(x, angles.shape[2] // x.shape[3], 3), x.shape[4] // 2
-    angles = jnp.pad(angles, [(0, 0)] * 3 + [(0, half - angles.shape[3])])[:, :, None]
-    cos, sin, axis = jnp.cos(angles), jnp.sin(angles), 5 if interleaved else 4
-    pairs = x.astype(angles.dtype).reshape(*x.shape[:4], *((half, 2) if interleaved else (2, half)))
-    a, b = jnp.unstack(pairs, axis=axis)
-    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape).astype(x.dtype)
-
-
 def _weighted(
     x: _Tokens, own: Array, later: Array, state: Array | None, scale: ArrayLike, options: dict[str, Any]
 ) -> tuple[Array, Array]:
     """Linear attention in which a token's pairs weigh `own` [B,T,HV] for its own queries, and `later` for the rest."""
     length, rank, wide = x.q.shape[1], x.q.shape[2], own.dtype
-    written = (x.v.astype(wide) * later[:, :, None, :, None]).astype(x.v.dtype)
-    tokens = map(as_tokens, (x.q, x.k, written, at_step(x.g, 0, rank)))
     options = {name: value for name, value in for_steps(options, length, rank).items() if value is not None}
     name = options.get("implementation")
     can_step = passed_on("decode", name) == name and not options.keys() & {"segment_ids", "sequence_axis"}
-    if state is not None and can_step and at_most(length * rank, _STEPPED):
+    stepped = state is not None and can_step and at_most(length * rank, _STEPPED)
+    if rank == 1 and not stepped:
+        operands = checked_operands(*map(as_tokens, x[:3]), x.g, None)
+        if takes_weights(operands, name):
+            o, state = attend(operands._replace(weights=TokenWeights(later, own)), scale, state, **options)
+            return o.astype(x.v.dtype), state
+    written = (x.v.astype(wide) * later[:, :, None, :, None]).astype(x.v.dtype)
+    tokens = map(as_tokens, (x.q, x.k, written, at_step(x.g, 0, rank)))
+    if state is not None and stepped:
         o, state = decode(*tokens, state=state, scale=scale, **options)
     else:
         o, state = linear_attention(*tokens, initial_state=state, scale=scale, **options)

@@ -90,6 +90,22 @@ def linear_attention(
     """
     x = checked_operands(q, k, v, g, beta, read_key)
     refuse_growth(g, mask, cu_seqlens)
+    o, state = attend(x, scale, initial_state, mask, segment_ids, cu_seqlens, qk_l2norm, sequence_axis, implementation)
+    return o.astype(jax.dtypes.canonicalize_dtype(getattr(v, "dtype", x.v.dtype))), state
+
+
+def attend(
+    x: Operands,
+    scale: ArrayLike | None = None,
+    initial_state: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    qk_l2norm: bool = False,
+    sequence_axis: Hashable | None = None,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """`linear_attention` on checked operands. A traced `scale` leaves the output in float32."""
     batch, _, _, key_dim = x.q.shape
     packing, piece = describe_tokens(sequence_axis, x.q.shape, mask, segment_ids, cu_seqlens)
     if piece is not None and x.beta is not None and x.beta.ndim == 4:
@@ -111,7 +127,13 @@ def linear_attention(
         o, state = marked(o, refused) if x.beta is None else o, marked(state, refused, axes=2)
     if traced_scale is not None:
         o = o.astype(state.dtype) * traced_scale.astype(state.dtype)
-    return o.astype(jax.dtypes.canonicalize_dtype(getattr(v, "dtype", x.v.dtype))), state
+    return o, state
+
+
+def takes_weights(x: Operands, implementation: str | None) -> bool:
+    """Whether the implementation that would run `x` can apply `TokenWeights` to it."""
+    name, op = _choose(x, implementation), "linear_attention"
+    return backends.can(op, name, "token_weights") and backends.kernels(op, name).takes_weights(x)
 
 
 def _choose(x: Operands, requested: str | None) -> str:

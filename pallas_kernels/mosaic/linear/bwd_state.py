@@ -22,7 +22,7 @@ from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, BackwardS
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, token_copies
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs
-from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, SUMS, Z_U, gate_gradient, sum_of_tiles
+from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, D_OWN, SUMS, TO_END, Z_U, gate_gradient, sum_of_tiles
 from lax_linear.pallas_kernels.mosaic.linear.large_k import large_k_bwd_state
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, value_blocks
@@ -65,7 +65,7 @@ def bwd_state(
         "tokens": TileArray((DV + 1 + (given and not plan.per_channel), consumers)),
         "u": TileArray((tiles,)),
         "state": TileArray((tiles, part.key_tiles)),
-        "sums": plgpu.SMEM((2, len(SUMS), 2, TILE), jnp.float32),
+        "sums": plgpu.SMEM((2, len(SUMS) + plan.weighted, 2, TILE), jnp.float32),
         "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
         **{f"{phase}_done": plgpu.Barrier(num_arrivals=consumers) for phase in ("values", "pairs", "keys")},
     }
@@ -118,7 +118,7 @@ def _outputs(plan: Plan, keys: KeyInputs) -> StateGrads:
         return shaped((*a.shape[:2], part.heads), a.dtype if part.heads == plan.heads else jnp.float32)
 
     d_beta, d_gate = jax.tree.map(per_token, keys.scalars[:2])
-    out = StateGrads(None, d_beta=d_beta)
+    out = StateGrads(None, d_beta=d_beta, d_own_weight=d_beta if plan.weighted else None)
     if not plan.large_k:
         out = out._replace(d_initial=plan.states(), dv=token_output(plan, plan.value_tiles))
     if not plan.per_channel:
@@ -143,6 +143,7 @@ def _summed(plan: Plan, d: StateGrads) -> StateGrads:
     return d._replace(
         d_beta=None if d.d_beta is None else summed(d.d_beta[:, :, :: plan.key_parts], 2, plan),
         d_gate=summed(d.d_gate, 2, plan),
+        d_own_weight=summed(d.d_own_weight, 2, plan),
         d_raw=summed(d.d_raw, 1, plan),
         d_pairs=summed(d.d_pairs, 1, plan),
         **{name: summed(a, 1, plan, beside=plan.key_parts) for name, a in per_key.items()},
@@ -208,6 +209,10 @@ def _kernel(
         if plan.delta:
             d_beta = sum_of_tiles(sums, Z_U, tiles) / factors.nonzero_beta()
             store_for_head(out.d_beta, chunk, block, d_beta)
+        if plan.weighted:
+            in_pairs, to_end, d_own = (sum_of_tiles(sums, kind, part.key_tiles) for kind in (Z_U, TO_END, D_OWN))
+            store_for_head(out.d_beta, chunk, block, (in_pairs + to_end) / factors.beta())
+            store_for_head(out.d_own_weight, chunk, block, d_own)
         if plan.per_channel:
             for n in range(part.key_tiles):
                 given(out.d_carry)[chunk, block, n] = load_per_row(sums.at[CARRY, n])

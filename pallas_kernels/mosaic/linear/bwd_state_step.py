@@ -33,7 +33,7 @@ from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import StepOperands
 from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
-from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, FROM_START, TO_END, Z_U
+from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, D_OWN, FROM_START, TO_END, Z_U
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, TokenOutput
@@ -66,6 +66,7 @@ class StateGrads(NamedTuple):
     dk: PartialGrads | None = None
     d_gate: Array | None = None  # [chunks,CHUNK,HV]
     d_raw: Array | None = None  # [runs,HV,2,TILE]: partial sums for a_log and dt_bias; not written by an empty run
+    d_own_weight: Array | None = None  # [chunks,CHUNK,HV]; the later weight's is `d_beta`
     # For per-channel gates: the gradients of `IntraChunk`, with each pairwise tile mirrored above its diagonal.
     d_carry: Array | None = None  # of the whole chunk's log decay
     d_q_read: Array | None = None
@@ -273,10 +274,17 @@ class BackwardStep:
             d = as_reader.result()
             dk, d_from_start = dk + d, d_from_start + dot_rows(d, k.wide())
         as_key = AsyncMatmul((d_qk.T, q), *[(d_kk.T, k)] * plan.delta)
-        undecayed = per_row(load_per_row(shared.exchange.at[DIAGONAL, own]))
+        on_diagonal = load_per_row(shared.exchange.at[DIAGONAL, own])
+        if plan.weighted:
+            self._write_sum(D_OWN, on_diagonal * dot_rows(q.wide(), k.wide()))
+            on_diagonal *= step.factors.own_weight()
+        undecayed = per_row(on_diagonal)
         dq, dk = dq + undecayed * k.wide(), dk + undecayed * q.wide()
         d = as_key.result()
-        self._write_sum(FROM_START, d_from_start - dot_rows(d, k.wide()))
+        as_earlier = dot_rows(d, k.wide())
+        self._write_sum(FROM_START, d_from_start - as_earlier)
+        if plan.weighted:
+            self._write_sum(Z_U, as_earlier)
         self._write_keys([dq, dk + d], [q, k])
 
     def _publish_pairs(self, reader: Array | int, index: Array | int, products: Array) -> None:

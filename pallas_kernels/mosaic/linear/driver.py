@@ -24,9 +24,10 @@ from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.split_sequence import incoming_states, piece_maps
 from lax_linear.pallas_kernels.mosaic.linear.streamed import scans
 from lax_linear.pallas_kernels.mosaic.linear.streamed.bwd_products import bwd_products
+from lax_linear.pallas_kernels.mosaic.linear.tuning import TUNING
 from lax_linear.pallas_kernels.mosaic.linear.varlen import Chunking, VarlenTables
 from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
-from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
+from lax_linear.pallas_kernels.operands import Operands, Options, TokenWeights, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given
 from lax_linear.pallas_kernels.target import Target, current_target
@@ -61,6 +62,10 @@ def slower(x: Operands, target: Target) -> str | None:
     if any(padded_size(a.shape[3]) != a.shape[3] for a in (x.q, x.v)):
         return "it would pad the heads"
     return None
+
+
+def takes_weights(x: Operands) -> bool:
+    return on_hopper() and x.q.shape[3] <= TUNING.part_tiles * TILE
 
 
 def forward(
@@ -134,14 +139,18 @@ def _backward(
         dg = _scalar_gate_gradient(
             x, chunking, state_grads, chunking.table.size if plan.streamed else keys.varlen.runs[:, 1]
         )
-    d_beta = None
+    d_beta = d_weights = None
+    if x.weights is not None:
+        per_token = state_grads.d_beta, state_grads.d_own_weight
+        d_weights = TokenWeights(*(packing.keep_valid(chunking.join(given(a))) for a in per_token))
     if x.beta is not None:
         d_beta = packing.keep_valid(chunking.join(given(state_grads.d_beta))).astype(x.beta.dtype)
     dq, dk = (given(grads).total(chunking, x.q.shape) for grads in (d.dq, d.dk))
     if options.qk_l2norm and not plan.finishes_l2norm:
         dq, dk = across_unit_vectors(dq, x.q, packing), across_unit_vectors(dk, x.k, packing)
     d_state = None if x.state is None else given(values.d_initial)[:: plan.pieces]
-    return Operands(dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape), dg, d_beta, d_state, d_read_key)
+    dq, dk, dv = dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape)
+    return Operands(dq, dk, dv, dg, d_beta, d_state, d_read_key, d_weights)
 
 
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
@@ -166,6 +175,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         shares_chunks=packing.documents is not None and not own_states,
         target=current_target(),
         read_group=None if x.read_key is None else heads // x.read_key.shape[2],
+        weighted=x.weights is not None,
     )
     return dataclasses.replace(plan, pieces=split_sequence.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 
@@ -190,6 +200,9 @@ def _channel_gate(x: Operands) -> ChannelGate | None:
 
 
 def _token_scalars(x: Operands, chunking: Chunking) -> TokenScalars:
+    if x.weights is not None:
+        later, own = map(chunking.split, x.weights)
+        return TokenScalars(later, chunking.split(x.gate), *_raw_parameters(x.g), own)
     beta = None if x.beta is None else chunking.split(x.beta.astype(jnp.float32) if x.beta.itemsize > 4 else x.beta)
     return TokenScalars(beta) if x.per_channel else TokenScalars(beta, chunking.split(x.gate), *_raw_parameters(x.g))
 

@@ -24,7 +24,8 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
 
 Q, K = 0, 1  # the rows of the norms
 READ_KEY = 2  # which is never normalised
-DOCUMENT, BETA, GATE = range(3)  # the rows of the scalars; the last is a scalar gate's running sum in base 2
+# The rows of the scalars. GATE is a scalar gate's running sum in base 2. `TokenWeights` take the rows BETA and OWN.
+DOCUMENT, BETA, GATE, OWN = range(4)
 
 # Beta's gradient is z·u / beta, so the forward pass never lets beta reach zero.
 MIN_BETA = 2.0**-60
@@ -42,6 +43,9 @@ class Factors:
 
     def nonzero_beta(self) -> Array:
         return jnp.maximum(self.beta(), MIN_BETA)
+
+    def own_weight(self) -> Array:
+        return self.axis.load(self.scalars.at[OWN])
 
     def norm(self, which: Array | int) -> Array:
         as_given = self.norms is None or (isinstance(which, int) and which == READ_KEY)
@@ -75,7 +79,8 @@ class Factors:
         return self.reading(self.norm(K) * jnp.exp2(self._gate()))
 
     def k_write(self) -> Array:
-        return self.writing(self.norm(K) * jnp.exp2(self._last(GATE) - self._gate()))
+        factor = self.writing(self.norm(K) * jnp.exp2(self._last(GATE) - self._gate()))
+        return factor * self.beta() if self.plan.weighted else factor
 
     def carry(self) -> Array:
         return self.carrying(jnp.exp2(self.axis.zeros() + self._last(GATE)))
@@ -91,6 +96,9 @@ class Factors:
     def decayed(self, products: Array, *, diagonal: bool, transposed: bool = False) -> Array:
         """Products of a later token (along rows unless transposed) and an earlier one, times the decay between."""
         row, column = per_row(self._gate()), per_column(load_per_column(self.scalars.at[GATE]))
+        if self.plan.weighted:
+            later = per_row(self.beta()) if transposed else per_column(load_per_column(self.scalars.at[BETA]))
+            products *= where(lambda i, j: i - j == 0, per_row(self.own_weight()), later) if diagonal else later
         visible = (upper if diagonal else above) if transposed else (lower if diagonal else below)
         return self.within_documents(where(visible, products * jnp.exp2(column - row if transposed else row - column)))
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
 from lax_linear.pallas_kernels.mosaic.launch import Ref
-from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, DOCUMENT, GATE, Factors
+from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, DOCUMENT, GATE, MIN_BETA, OWN, Factors
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.varlen import VarlenTables
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
@@ -67,15 +67,18 @@ def _logistic(x: Array) -> tuple[Array, Array, Array]:
 # What each warpgroup sums over its tile of channels. Per token: beta's gradient times beta, and the gradients of the
 # log decay from the chunk's start and to its end. Per key channel: the gradient of the whole chunk's log decay.
 Z_U, FROM_START, TO_END, CARRY = SUMS = range(4)
+# Under `TokenWeights`, Z_U is what the pairs add to TO_END, and the gradient of the own weight follows.
+D_OWN = len(SUMS)
 
 
 class TokenScalars(NamedTuple):
     """None where the call has none. The gate is a log decay, or with `rate` the parts of a `RawDecay`."""
 
-    beta: Array | None = None  # [chunks,CHUNK,HV]
+    beta: Array | None = None  # [chunks,CHUNK,HV]; or the later weight
     gate: Array | None = None  # [chunks,CHUNK,HV]
     rate: Array | None = None  # [HV] float32: exp(a_log)
     bias: Array | None = None  # [HV] float32
+    own_weight: Array | None = None  # [chunks,CHUNK,HV]
 
 
 class FetchedScalars(NamedTuple):
@@ -89,7 +92,7 @@ class FetchedScalars(NamedTuple):
         return value if self.valid is None else keep(self.valid > 0, value)
 
     def gate(self, plan: Plan) -> Activated:
-        _, gate, rate, bias = self.scalars
+        _, gate, rate, bias, _ = self.scalars
         x = given(gate).astype(jnp.float32)
         return activated(
             x if bias is None else x + bias, rate, plan.lower_bound, None if self.valid is None else self.valid > 0
@@ -97,7 +100,7 @@ class FetchedScalars(NamedTuple):
 
 
 def count_rows(plan: Plan) -> int:
-    return GATE + (not plan.per_channel)
+    return GATE + (not plan.per_channel) + plan.weighted
 
 
 def rows_in_use(plan: Plan) -> list[int]:
@@ -111,7 +114,8 @@ def fetch_scalars(x: TokenScalars, varlen: VarlenTables, chunk: Array, head: Arr
 
     tokens = (vector(ref, slice(None), head) for ref in (x.beta, x.gate))
     heads = (None if ref is None else ref[head] for ref in (x.rate, x.bias))
-    return FetchedScalars(TokenScalars(*tokens, *heads), vector(varlen.documents, DOCUMENT), vector(varlen.valid))
+    scalars = TokenScalars(*tokens, *heads, vector(x.own_weight, slice(None), head))
+    return FetchedScalars(scalars, vector(varlen.documents, DOCUMENT), vector(varlen.valid))
 
 
 def write_scalars(plan: Plan, fetched: FetchedScalars, rows: Ref) -> None:
@@ -119,6 +123,10 @@ def write_scalars(plan: Plan, fetched: FetchedScalars, rows: Ref) -> None:
         rows[DOCUMENT] = fetched.documents
     if plan.delta:
         rows[BETA] = fetched.counted(given(fetched.scalars.beta).astype(jnp.float32))
+    if plan.weighted:
+        later = fetched.counted(given(fetched.scalars.beta))
+        rows[BETA] = jnp.where(jnp.abs(later) < MIN_BETA, MIN_BETA, later)
+        rows[OWN] = fetched.counted(given(fetched.scalars.own_weight))
     if not plan.per_channel:
         rows[GATE] = clamped(fetched.gate(plan).g) * LOG2_E
         rows[GATE] = jnp.sum(where(lower, per_column(load_per_column(rows.at[GATE]))), 1)

@@ -36,6 +36,7 @@ class Plan:
     shares_chunks: bool  # some chunks may hold several documents
     target: Target
     read_group: int | None = None  # value heads per head of the read key, if there is one
+    weighted: bool = False  # by `TokenWeights`
 
     @property
     def streamed(self) -> bool:
