@@ -51,7 +51,7 @@ def test_the_xla_path_gives_the_plain_formula(shape, options, monkeypatch):
     ],
 )
 def test_the_kernels_give_the_plain_formula(shape, options):
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     p = problem(*shape, **options)
     assert runs_kernel(layer("mosaic"), p, name="grouped_matmul")
     assert runs_kernel(with_gradients(layer("mosaic")), p, name="grouped_matrix_gradients") != ("fp8" in options)
@@ -63,7 +63,7 @@ def test_the_kernels_give_the_plain_formula(shape, options):
     [pytest.param((3, 384, 128), marks=slow), *(pytest.param((n, 1664, 896), marks=gpu) for n in (1, 9, 64, 300))],
 )
 def test_the_fp8_kernel_gives_the_widened_product(shape):
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     (count, depth, width), random = shape, np.random.default_rng(0)
     factors = np.exp(random.uniform(-9, -6, (depth // 128, width // 128))).repeat(128, 0).repeat(128, 1)
     matrix = quantized(jnp.asarray(random.standard_normal((depth, width)) * factors, jnp.float32))
@@ -82,7 +82,7 @@ def test_the_fp8_kernel_gives_the_widened_product(shape):
 
 @gpu
 def test_every_fp8_number_is_widened_exactly():
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     codes = np.arange(128 * 256).reshape(128, 256) * 37 % 257 % 256
     values = np.where(codes % 128 == 127, 0, codes).astype(np.uint8).view(jnp.float8_e4m3fn)  # all but NaN
     got = block_scaled_matmul(jnp.eye(128, dtype=jnp.bfloat16), values, jnp.full((1, 2), 0.25), implementation="mosaic")
@@ -91,7 +91,7 @@ def test_every_fp8_number_is_widened_exactly():
 
 @gpu
 def test_the_kernels_repeat_their_bits_on_a_full_gpu():
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     p, run = problem(4096, 64, 4, 1024, 256), jax.jit(with_gradients(layer("mosaic")))
     same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
     first = run(p)

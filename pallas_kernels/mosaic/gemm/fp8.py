@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.groups import SCALE_BLOCK, Matrices
 from lax_linear.pallas_kernels.mosaic.gemm import grouped, jobs
-from lax_linear.pallas_kernels.mosaic.hopper.gemm import Gemm, Job
+from lax_linear.pallas_kernels.mosaic.gemm.blocks import Gemm, Job
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref
 from lax_linear.pallas_kernels.target import Target
 

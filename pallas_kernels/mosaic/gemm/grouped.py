@@ -12,8 +12,9 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.groups import SCALE_BLOCK, Matrices, RowTiles
 from lax_linear.pallas_kernels.mosaic.gemm import jobs
-from lax_linear.pallas_kernels.mosaic.hopper.gemm import Gemm, Job
+from lax_linear.pallas_kernels.mosaic.gemm.blocks import Gemm, Job
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, unavailable
+from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.target import Target
 
 
@@ -23,7 +24,7 @@ def unsupported(dtype: Any, matrices: tuple[Matrices, ...], target: Target) -> s
             return f"it takes bfloat16, or without FP8 weights float16, not {jnp.dtype(dtype)}"
         if any(size % (unit := granule(scales is not None)) for size in values.shape[-2:]):
             return f"the sides of a matrix must be multiples of {unit}, got {list(values.shape[-2:])}"
-    return unavailable(target)
+    return unavailable(target, "tensor_cores")
 
 
 def granule(fp8: bool) -> int:
@@ -78,7 +79,8 @@ def matrix_gradients(x: Array, dy: Array, tiles: RowTiles, groups: int) -> Array
         x, dy, tile = lax.collapse(x, 0, 2), lax.collapse(dy, 0, 2), TILE
     owns = (tiles.groups == jnp.arange(groups)[:, None]) & (jnp.arange(count) < tiles.used)[None]
     spans = jnp.stack([jnp.argmax(owns, 1), owns.sum(1)], 1).astype(jnp.int32) * (tile // TILE)
-    b = jobs.blocking(min(x.shape[1], jobs.MOST_TILE), TILE, fp8=False)
+    overhangs = x.shape[1] % jobs.MOST_TILE and not on_hopper()  # which only TMA clips
+    b = jobs.blocking(TILE if overhangs else min(x.shape[1], jobs.MOST_TILE), TILE, fp8=False)
     down, across = pl.cdiv(x.shape[1], b.rows), pl.cdiv(dy.shape[1], b.columns)
 
     def job(refs: tuple[Ref, Ref, Ref], out: Ref, index: Array) -> Job:

@@ -11,5 +11,5 @@ def on_hopper(target: Target | None = None) -> bool:
 
 
 def before_hopper() -> bool:
-    """Ampere and Ada lack `stmatrix` and comparisons of bfloat16."""
+    """Ampere and Ada lack `stmatrix` and all arithmetic on bfloat16 but `fma`."""
     return (current_target().capability or _HOPPER) < _HOPPER

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lax_linear.pallas_kernels.mosaic.hopper import wgmma
-from lax_linear.pallas_kernels.mosaic.launch import interpreted
+from lax_linear.pallas_kernels.mosaic.launch import TILE, interpreted
 from lax_linear.pallas_kernels.mosaic.tiles import mma
 from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, Transposed, untransposed
@@ -54,12 +54,18 @@ def matmul(*terms: Product, onto: Array | None = None) -> Array:
 
 
 def matmul_each(
-    lefts: Sequence[Array | Tiles | Transposed], right: Tiles | Transposed, *, onto: Sequence[Array] | None = None
+    lefts: Sequence[Array | Tiles | Transposed],
+    right: Tiles | Transposed,
+    *,
+    onto: Sequence[Array] | None = None,
+    columns: int = TILE,
 ) -> list[Array]:
-    """`mma.sync` is bound by reading its right operand, which these products share."""
+    """`mma.sync` is bound by reading its right operand, which these share. Results past `columns` may be anything."""
     if interpreted() or on_hopper():
         return results([AsyncMatmul((a, right), onto=onto[n] if onto else None) for n, a in enumerate(lefts)])
-    return mma.products([a.load() if isinstance(a, Tiles | Transposed) else a for a in lefts], right.address, onto)
+    return mma.products(
+        [a.load() if isinstance(a, Tiles | Transposed) else a for a in lefts], right.address, onto, columns
+    )
 
 
 def results(sums: Sequence[AsyncMatmul]) -> list[Array]:

@@ -30,14 +30,14 @@ from lax_linear.pallas_kernels.mosaic.tiles.ptx import SLICES, Address
 _ZEROS = "{0f00000000, 0f00000000, 0f00000000, 0f00000000}"
 
 
-def products(lefts: Sequence[Array], right: Address, onto: Sequence[Array] | None) -> list[Array]:
-    """Each of `lefts`, 16-bit tiles in registers, times one tile in shared memory."""
+def products(lefts: Sequence[Array], right: Address, onto: Sequence[Array] | None, columns: int = TILE) -> list[Array]:
+    """Each of `lefts`, 16-bit tiles in registers, times one tile in shared memory, or only its first `columns`."""
     count, kind = len(lefts), type_name(lefts[0].dtype)
     first_left = count * ELEMENTS * (1 if onto is None else 2)
     lane = f"${first_left + count * PAIRS}"
     lines = [".reg .b32 at, b<4>;"]
     for depth in range(SLICES):
-        for across in range(SLICES):
+        for across in range(-(-columns // 16)):
             # A load takes 16×16 elements, which are the right operands of two instructions.
             down, along = (across, depth) if right.transposed else (depth, across)
             load = f"ldmatrix.sync.aligned.m8n8.x4{'' if right.transposed else '.trans'}.shared.b16"

@@ -54,6 +54,10 @@ class Address(NamedTuple):
     constant: int = 0
     transposed: bool = False  # between shared memory and registers
 
+    @property
+    def whole(self) -> Array:
+        return self.traced + self.constant
+
 
 def address(ref: Ref) -> Array:
     """Where a swizzled buffer starts."""

@@ -11,6 +11,7 @@ from jax import Array
 
 from lax_linear.pallas_kernels.mosaic.launch import TILE
 from lax_linear.pallas_kernels.mosaic.tiles import inline_asm as asm
+from lax_linear.pallas_kernels.mosaic.tiles.generation import before_hopper
 
 ROW_BYTES = 128
 
@@ -20,8 +21,10 @@ _WIDEN = """
 .reg .b32 byte, sign, small;
 shl.b32 byte, $1, {shift}; and.b32 sign, byte, 0x80008000;
 shr.u32 byte, byte, 4; lop3.b32 byte, byte, 0x07f007f0, sign, 0xea;
-mul.rn.bf16x2 small, byte, $3; fma.rn.bf16x2 $0, byte, $2, small;
+{product} fma.rn.bf16x2 $0, byte, $2, small;
 """
+_PRODUCT = "mul.rn.bf16x2 small, byte, $3;"
+_PRODUCT_BEFORE_HOPPER = "mov.b32 small, 0x80008000; fma.rn.bf16x2 small, byte, $3, small;"
 # The scale as the sum of two bfloat16 numbers, each in both halves of a word.
 _SPLIT = """
 .reg .f32 rest; cvt.rn.bf16x2.f32 $0, $2, $2;
@@ -31,6 +34,8 @@ shl.b32 rest, $0, 16; sub.f32 rest, $2, rest; cvt.rn.bf16x2.f32 $1, rest, rest;
 
 def load_transposed(address: Array, half: int, scale: Array) -> Array:
     """`scale` times one half of the 64 swizzled rows of 128 weights at `address`, transposed, in bfloat16."""
+    product = _PRODUCT_BEFORE_HOPPER if before_hopper() else _PRODUCT
+    widenings = [_WIDEN.format(shift=shift, product=product) for shift in (8, 0)]
 
     def emit(start: Any, factor: Any) -> Any:
         thread = asm.scalar(asm.mgpu.thread_idx()) & 127
@@ -40,7 +45,7 @@ def load_transposed(address: Array, half: int, scale: Array) -> Array:
         for row in (0, 32):
             code = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {row * ROW_BYTES}];"
             for four in asm.assembly(code, [asm.i32()] * 4, [lane.registers.item()]):
-                words += [asm.assembly(_WIDEN.format(shift=n), [asm.i32()], [four, *parts])[0] for n in (8, 0)]
+                words += [asm.assembly(widen, [asm.i32()], [four, *parts])[0] for widen in widenings]
         return asm.packed_tile_of(words, jnp.bfloat16)
 
     return asm.inline(emit, [address, scale * _EXPONENT_GAP], asm.value_type((TILE, TILE), jnp.bfloat16))
