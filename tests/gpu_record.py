@@ -14,7 +14,7 @@ import jax
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from benchmarks.offline import GPUS
+from benchmarks.offline import ARCHITECTURES, CARDS, mosaic_for
 from tests.support import pretend_device
 
 RECORD = Path(__file__).with_name("gpu_record.json")
@@ -26,10 +26,11 @@ _SETTINGS = "mhlo.backend_config"
 _SERIAL_NUMBER = "mosaic_gpu.dump_basename"  # counts the kernels that the process has lowered
 
 
-def lowered_kernels(function, *args):
-    """{digest: name} of the kernels that `function(*args)` launches on an H100."""
+def lowered_kernels(function, *args, architecture=None):
+    """{digest: name} of the kernels that `function(*args)` launches on an H100, or on that architecture."""
+    kind, capability, _, shared_memory = CARDS[ARCHITECTURES[architecture or "sm_90"]]
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
-    with pretend_device(GPUS["h100"][0]):
+    with pretend_device(kind), mosaic_for(min(capability, (9, 0)), shared_memory):
         module = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).compiler_ir()
     calls = []
 
@@ -70,7 +71,7 @@ def _parse(bytecode, is_triton):
 
 
 def case_kernels(case):
-    return lowered_kernels(case.program(case.implementation), case.arrays())
+    return lowered_kernels(case.program(case.implementation), case.arrays(), architecture=case.architecture)
 
 
 def read(path):

@@ -33,6 +33,7 @@ class Case(NamedTuple):
     dtype: str = "bfloat16"  # whose bounds apply
     reference: str = "reference"  # the implementation that judges it, on the same inputs in float32
     gradients: bool = True  # of every floating-point array
+    architecture: str | None = None  # that a Hopper GPU stands in for
 
     def program(self, implementation):
         """From the arrays to (results, gradients)."""
@@ -278,4 +279,12 @@ CASES |= {
         "flash-turns",
         "flash-latent-decoding",
     )
+}
+CASES |= {
+    f"{name}-{architecture}": CASES[name]._replace(architecture=architecture)
+    for architecture, names in {
+        "sm_80": ("mosaic-gdn", "mosaic-kda", "mosaic-gla-split", "experts", "fp8-decoding"),
+        "sm_100": ("mosaic-gdn-packed", "mosaic-simple-gla", "experts-fp8"),
+    }.items()
+    for name in names
 }

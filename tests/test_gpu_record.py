@@ -1,5 +1,6 @@
 """Each case of the GPU record against its reference, and the record's own machinery."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from lax_linear.pallas_kernels.triton import backend as triton
 from tests import gpu_record
 from tests.kernel_cases import CASES
 from tests.linear.problems import skip_without_mosaic
-from tests.support import BOUNDS, assert_close, runs_kernel
+from tests.support import BOUNDS, assert_close, lower_for, runs_kernel
 
 
 def check(case):
@@ -37,7 +38,9 @@ def test_a_case_matches_its_reference_on_the_gpu(name, record_property):
         entry = {"card": target.kind, "jax": jax.__version__, "kernels": gpu_record.case_kernels(case)}
         record_property(gpu_record.PROPERTY, (name, entry))
         assert entry["kernels"]
-    check(case)
+    stands_in = case.architecture and target.capability == (9, 0)
+    with lower_for(case.architecture) if stands_in else contextlib.nullcontext():
+        check(case)
 
 
 def scaling(name="scale", factor=2.0, warps=4):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
-from benchmarks.offline import mosaic_usage
+from benchmarks.offline import CARDS, mosaic_for, mosaic_usage
 from lax_linear.pallas_kernels import split_sequence
 from tests.linear.problems import ON_GPU, OPS, check, make_inputs, poisoned, run, skip_without_mosaic
 from tests.linear.test_offline import differentiated
-from tests.support import assert_same_bits, lower_for, runs_kernel
+from tests.support import assert_same_bits, lower_for, pretend_device, runs_kernel
 
 quick = pytest.mark.quick
 slow, exhaustive = ([] if ON_GPU else [mark] for mark in (pytest.mark.slow, pytest.mark.exhaustive))
@@ -24,7 +24,7 @@ NORMALISED = {"qk_l2norm": True}
     ("architecture", "gate", "delta", "shape", "options"),
     [
         pytest.param("sm_80", "scalar", True, (1, 70, 1, 1, 40, 24), NORMALISED, marks=quick),
-        pytest.param("sm_120", "channel", True, (1, 150, 1, 1, 64, 64), SEGMENTS, marks=slow),
+        pytest.param("sm_120", "channel", False, (1, 150, 1, 1, 64, 64), SEGMENTS, marks=slow),
         *(
             pytest.param(*case, marks=exhaustive)
             for case in (
@@ -68,11 +68,22 @@ def test_mosaic_pads_heads_on_hopper_too(gate, sizes):
     check("mosaic", make_inputs(gate, True, shape=(1, 70, 1, 2, *sizes), dtype="bfloat16"), **NORMALISED)
 
 
+@quick
+def test_mosaic_lowers_for_ampere_without_the_cuda_plugin():
+    skip_without_mosaic("tensor_cores")
+    x = make_inputs("raw_channel", True, shape=(1, 150, 1, 1, 64, 64), dtype="bfloat16")
+    function, *arguments = differentiated("mosaic", x, SEGMENTS)
+    kind, capability, _, shared_memory = CARDS["a100"]
+    with pretend_device(kind), mosaic_for(capability, shared_memory):
+        program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    assert program.as_text().count("custom_call @mosaic_gpu") == 5
+
+
 @pytest.mark.offline
 @pytest.mark.parametrize(
     ("gpu", "op"),
     [
-        pytest.param(gpu, op, marks=() if (gpu, op) in (("a10", "gdn"), ("b200", "gla")) else pytest.mark.exhaustive)
+        pytest.param(gpu, op, marks=() if (gpu, op) == ("a10", "gdn") else pytest.mark.exhaustive)
         for gpu in ("a100", "a10", "l4", "b200", "rtx5090")
         for op in OPS
     ],
