@@ -94,6 +94,7 @@ def gpu_devices(gpu: str, count: int = 1) -> list[Any]:
     info = " ".join(f"{name}: {value}" for name, value in limits.items())
     config = (
         f'platform_name: "CUDA" device_description_str: "{kind}" dnn_version_info {{ major: 9 minor: 10 }} '
+        "runtime_version { major: 13 } "  # without which XLA makes no FP8 products
         f"gpu_device_info {{ {info} cuda_compute_capability {{ major: {major} minor: {minor} {features} }} }}"
     )
     return topologies.get_topology_desc(gpu, "cuda", target_config=config, topology=f"1x1x{count}").devices
