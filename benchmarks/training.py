@@ -1,6 +1,6 @@
 """Train a 1.3B model for a few steps, beside jax-linear-attention if that is installed.
 
-usage: python -m benchmarks.training --out FILE.json [OP:jla | OP:REMAT[:MICRO_ROWS[:unrolled]] ...]
+usage: python -m benchmarks.training --out FILE.json [OP:jla[:fp8] | OP:REMAT[:MICRO_ROWS[:unrolled]][:fp8] ...]
 
 Cases compile side by side and then run one at a time. A case counts only if its loss falls.
 """
@@ -37,7 +37,8 @@ PARTS = {
 def default_cases(*, with_peer: bool) -> list[Case]:
     ours = [("full",), ("kernels", 8, "unrolled"), ("elementwise", 4, "unrolled")]
     peer = [("jla",)] if with_peer and importlib.util.find_spec("jla") else []
-    return [Case(op, *settings) for op in MIXERS for settings in peer + ours]
+    cases = [Case(op, *settings) for op in MIXERS for settings in peer + ours]
+    return cases + [case._replace(fp8=True) for case in cases if case.remat != "kernels"]
 
 
 def planned(case: Case, size: Size) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def by_part(kernels: dict[str, float]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", type=Case.parse, help="default: both ops, three settings and the peer")
+    parser.add_argument("cases", nargs="*", type=Case.parse, help="default: both ops, five settings and the peer")
     parser.add_argument("--out", required=True, metavar="FILE.json")
     parser.add_argument("--tiny", action="store_true", help="a model small enough to try the script on a CPU")
     parser.add_argument("--offline", action="store_true", help="only compile for an H100, which need not be here")

@@ -47,17 +47,19 @@ class Case(NamedTuple):
     remat: str  # a key of `REMAT`, or "jla" for the peer
     micro_rows: int = FULL.rows
     layers: str = "scanned"  # or "unrolled"
+    fp8: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Case":
-        case = cls(*(int(part) if part.isdigit() else part for part in text.split(":")))
+        parts = (int(part) if part.isdigit() else part for part in text.removesuffix(":fp8").split(":"))
+        case = cls(*parts, fp8=text.endswith(":fp8"))
         known = case.op in MIXERS and case.remat in (*REMAT, "jla") and case.layers in ("scanned", "unrolled")
         if not known or not case.micro_rows or FULL.rows % case.micro_rows:
             raise ValueError(text)
         return case
 
     def __str__(self) -> str:
-        return ":".join(map(str, self[:2] if self.remat == "jla" else self))
+        return ":".join(map(str, self[:2] if self.remat == "jla" else self[:4])) + ":fp8" * self.fp8
 
 
 class Trainer(NamedTuple):
@@ -93,7 +95,7 @@ def flops_per_token(op: str, size: Size) -> int:
 
 
 def trainer(case: Case, size: Size) -> Trainer:
-    return _peer(case.op, size) if case.remat == "jla" else _ours(case, size)
+    return _peer(case, size) if case.remat == "jla" else _ours(case, size)
 
 
 def _ours(case: Case, size: Size) -> Trainer:
@@ -102,7 +104,9 @@ def _ours(case: Case, size: Size) -> Trainer:
 
     def start() -> Any:
         options: dict[str, Any] = {"remat": REMAT[case.remat], "scan_layers": case.layers == "scanned"}
-        model = models.CausalLM(model_config(case.op, size), dtype=jnp.bfloat16, **options, rngs=nnx.Rngs(0))
+        model = models.CausalLM(
+            model_config(case.op, size), dtype=jnp.bfloat16, fp8=case.fp8, **options, rngs=nnx.Rngs(0)
+        )
         return model, optimizer.init(model)
 
     @jax.value_and_grad
@@ -124,14 +128,14 @@ def _ours(case: Case, size: Size) -> Trainer:
     return Trainer(start, step, COMPILER_OPTIONS)
 
 
-def _peer(op: str, size: Size) -> Trainer:
+def _peer(case: Case, size: Size) -> Trainer:
     """jax-linear-attention's own model, optimizer and step, set as in the runs that it publishes."""
     from jla.models.lm import build_model
     from jla.models.presets import get_preset
     from jla.training.optimizers import create_optimizer
     from jla.training.step import LossConfig, build_train_step, lm_loss
 
-    config = get_preset({"gdn": "gdn-hd128-1p3b", "kda": "kda-1p3b"}[op])
+    config = get_preset({"gdn": "gdn-hd128-1p3b", "kda": "kda-1p3b"}[case.op])
     heads = {"num_k_heads": size.heads, "num_v_heads": size.heads}
     channels = dict.fromkeys(("head_k_dim", "head_v_dim"), size.width // size.heads)
     config = dataclasses.replace(
@@ -142,6 +146,7 @@ def _peer(op: str, size: Size) -> Trainer:
         n_layers=size.layers,
         layer_types=config.layer_types[: size.layers],
         linear_attention=dataclasses.replace(config.linear_attention, **heads, **channels),
+        **({"fp8": "delayed", "fp8_fused": True} if case.fp8 else {}),
     )
     optimizer = create_optimizer(lr=LEARNING_RATE)
     # Its published KDA run leaves this loss off, though it reports it as the faster one on one GPU.

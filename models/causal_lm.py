@@ -29,6 +29,7 @@ from lax_linear.models.embedding import (
     token_embeddings,
     with_positions,
 )
+from lax_linear.models.fp8_training import with_fp8_products
 from lax_linear.models.mixers.base import accepted_tokens, check_draft, known_counts, starts_from_zeros, valid_tokens
 from lax_linear.models.mlp import Aux
 from lax_linear.models.parameters import Builder
@@ -65,6 +66,8 @@ class CausalLM(nnx.Module):
             grow with depth. False gives each layer arrays of its own, which a decode step never has to slice.
         editable: make `blocks[i]` the layer's real `Block`, with plain shapes, in place of a copy. Its parts may then
             be replaced or wrapped, and `config` follows. Nothing is scanned.
+        fp8: multiply by the blocks' projections in FP8, in a pass over whole sequences and in its gradients. Decays,
+            beta, routers, routed experts and the head keep `dtype`, and so does everything that takes a cache.
 
     Example:
         >>> from lax_linear import models
@@ -83,13 +86,16 @@ class CausalLM(nnx.Module):
         remat: Remat = False,
         scan_layers: bool = True,
         editable: bool = False,
+        fp8: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"config must be a lax_linear.models.Config, got {type(config).__name__}")
         self.config, self.implementation = config, implementation
         self.dtype = None if dtype is None else float_dtype("dtype", dtype)
-        self.remat = checked_remat(remat)
+        if not isinstance(fp8, bool):
+            raise TypeError(f"fp8 must be True or False, got {fp8!r}")
+        self.remat, self.fp8 = checked_remat(remat), fp8
         param_dtype = float_dtype("param_dtype", param_dtype)
         builder = Builder(config.hidden_size, self.dtype, param_dtype, config.init_std, implementation, rngs)
         self.embed = builder.embedding(config.vocab_size)
@@ -171,7 +177,8 @@ class CausalLM(nnx.Module):
             x, aux = block(x, segment_ids=segment_ids, positions=positions, sequence_axis=sequence_axis, **tokens)
             return x, aux | {"layers": x} if all_layers else aux
 
-        run = keeping_updates(functools.partial(recomputed, remat=self.remat), step) if self.remat else step
+        run = with_fp8_products(step) if self.fp8 else step
+        run = keeping_updates(functools.partial(recomputed, remat=self.remat), run) if self.remat else run
         x, reports = self._through_blocks(run, x, None, scan=True)
         names = sorted({name for report in reports for name in report})
         return x, {name: _stacked([r[name] for r in reports if name in r]) for name in names}

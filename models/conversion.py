@@ -28,7 +28,7 @@ def convert(model: CausalLM, config: Config, *, editable: bool | None = None, rn
     """A model of `config` with a copy of each part of `model` whose config is unchanged. The others start afresh.
 
     The parts are each layer's mixer, MLP and norms, matched by layer number, and the embeddings, the last norm and
-    the head. A head that is no longer tied starts as the embedding. The dtypes, `implementation` and `remat` stay.
+    the head. A head that is no longer tied starts as the embedding. The dtypes and the other options stay.
 
     Args:
         editable: as for `CausalLM`. By default the layout stays too.
@@ -38,7 +38,7 @@ def convert(model: CausalLM, config: Config, *, editable: bool | None = None, rn
     if config.hidden_size != model.config.hidden_size:
         raise ValueError(f"hidden_size must stay {model.config.hidden_size}, or no weight could be kept")
     editable = isinstance(model.blocks, BlockList) if editable is None else editable
-    options = {name: getattr(model, name) for name in ("dtype", "implementation", "remat")}
+    options = {name: getattr(model, name) for name in ("dtype", "implementation", "remat", "fp8")}
 
     @nnx.jit  # which drops the initial values that are not used
     def build(old: CausalLM, rngs: nnx.Rngs) -> CausalLM:

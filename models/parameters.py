@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.fp8 import fp8_products
 from lax_linear._ops.products import inner_product
 from lax_linear.models.quantized import QuantizedKernel
 
@@ -57,6 +58,8 @@ class MergedLinear(Linear):
             return cut(self(x), widths)
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = self.promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
+        if isinstance(self.dot_general, Fp8Columns):
+            return _biased(self.dot_general.slices(x, kernel, widths), bias)
         # Neighbours that are too narrow to pay for reading `x` again share a product.
         groups: list[list[int]] = []
         for width in widths:
@@ -66,9 +69,30 @@ class MergedLinear(Linear):
                 groups.append([width])
         totals = [sum(group) for group in groups]
         outputs = [jnp.dot(*pair) for pair in zip(_chained(x, len(totals)), cut(kernel, totals), strict=True)]
-        if bias is not None:
-            outputs = [y + lax.broadcast_to_rank(b, y.ndim) for y, b in zip(outputs, cut(bias, totals), strict=True)]
-        return [part for y, group in zip(outputs, groups, strict=True) for part in cut(y, group)]
+        return [part for y, group in zip(_biased(outputs, bias), groups, strict=True) for part in cut(y, group)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Columns:
+    """A projection's `dot_general` that multiplies by the kernel's first `count` columns in FP8."""
+
+    count: int
+
+    def __call__(self, x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+        widths = [width for width in (self.count, kernel.shape[1] - self.count) if width]
+        return jnp.concatenate(self.slices(x, kernel, widths), -1)
+
+    def slices(self, x: Array, kernel: Array, widths: Sequence[int]) -> list[Array]:
+        leading = sum(end <= self.count for end in itertools.accumulate(widths))
+        *in_fp8, rest = cut(kernel, [*widths[:leading], sum(widths[leading:])])
+        return fp8_products(x, in_fp8) + (cut(jnp.dot(x, rest), widths[leading:]) if rest.size else [])
+
+
+def _biased(outputs: list[Array], bias: Array | None) -> list[Array]:
+    if bias is None:
+        return outputs
+    parts = cut(bias, [y.shape[-1] for y in outputs])
+    return [y + lax.broadcast_to_rank(part, y.ndim) for y, part in zip(outputs, parts, strict=True)]
 
 
 def _chained(x: Array, count: int) -> list[Array]:

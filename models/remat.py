@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax
 
-from lax_linear._ops import norms
+from lax_linear._ops import fp8, norms
 from lax_linear._ops.linear import kernels
 from lax_linear.pallas_kernels import attention, selective_scan
 
@@ -14,7 +14,7 @@ Remat = bool | Literal["elementwise"] | Callable[..., Any]
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     jax.checkpoint_policies.save_only_these_names(
-        kernels.RESIDUALS, selective_scan.RESIDUALS, attention.RESIDUALS, norms.SUM
+        kernels.RESIDUALS, selective_scan.RESIDUALS, attention.RESIDUALS, norms.SUM, fp8.RESIDUALS
     ),
 )
 

@@ -60,7 +60,7 @@ class Start:
     def model(self) -> models.CausalLM:
         """On the current mesh, of which no device ever holds all of it."""
         arguments, source, key = self._arguments, self._source, jax.random.key(self._arguments.seed)
-        options = {"implementation": arguments.implementation, "remat": _REMAT[arguments.remat]}
+        options = {"implementation": arguments.implementation, "remat": _REMAT[arguments.remat], "fp8": arguments.fp8}
         options["dtype"] = None if arguments.dtype == "float32" and source is None else arguments.dtype
         if source is None:
 

@@ -22,7 +22,7 @@ from lax_linear.cli.presets import MIXERS
 _NEEDS = {"resume": "out", "tensorboard": "out", "validation": "data", "tokenizer": "data", "revision": "init"}
 _NEEDS |= {"lora": "init", "lora_alpha": "lora", "lora_targets": "lora"}
 # Those that decide the losses, besides the recipe's and the files.
-_DECISIVE = ("dtype", "text_field", "shuffle_size", "lora", "lora_alpha", "lora_targets")
+_DECISIVE = ("dtype", "fp8", "text_field", "shuffle_size", "lora", "lora_alpha", "lora_targets")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--lora-alpha", type=number(float, 1e-6), metavar="X", help="default: twice the rank")
     model.add_argument("--lora-targets", nargs="+", metavar="NAME", help="such as q_proj (default: every projection)")
     model.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="to compute in")
+    model.add_argument("--fp8", action="store_true", help="multiply by the blocks' projections in FP8")
     model.add_argument("--remat", choices=("none", "elementwise", "full"), default="none", help="what to recompute")
     data.add_arguments(parser.add_argument_group("the data"))
     recipe.add_arguments(parser.add_argument_group("sizes and schedule"))

@@ -44,7 +44,7 @@ def load_pretrained(
         revision: a branch, tag or commit on the Hub.
         quantized: whether FP8 weights stay FP8, and frozen. False widens them to `param_dtype`.
         mtp: whether to read the prediction head. By default only a native checkpoint's is read.
-        options: `implementation`, `remat` and `scan_layers`, as for `CausalLM`.
+        options: `implementation`, `remat`, `scan_layers` and `fp8`, as for `CausalLM`.
     """
     source = Source(folder_or_hub_id, revision)
     values = read_config(source.folder / CONFIG_FILE)
