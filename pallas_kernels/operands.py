@@ -30,6 +30,8 @@ class Operands(NamedTuple):
     state: Array | None  # [B or N,HV,K,V]; None for zeros
     read_key: Array | None = None  # [B,T,H or HV,K] in a dtype of its own, never normalised; None for k
     weights: TokenWeights | None = None  # only for a backend whose `takes_weights` says so
+    # Only where `takes_value_key` says so: S ← diag(exp(g)) S + k (beta·Sᵀ read_key)ᵀ + value_key vᵀ, as in RWKV-7.
+    value_key: Array | None = None  # [B,T,HV,K]
 
     @property
     def gate(self) -> Array:

@@ -91,11 +91,11 @@ def read_key(*arguments, **options):
     return case._replace(arrays=lambda: with_read_key(case.arrays()))
 
 
-def mamba3(*forms):
+def family(name, sizes, *forms):
     def arrays():
-        return papers.make_inputs("mamba3", 2, 200, (2, 128, 64), "bfloat16") | _packing(forms, 2, 200)
+        return papers.make_inputs(name, 2, 200, sizes, "bfloat16") | _packing(forms, 2, 200)
 
-    return Case(ll.mamba3, arrays, "mosaic")
+    return Case(papers.PAPERS[name].op, arrays, "mosaic")
 
 
 def decode(op, gate, beta, shape, *, state_layout="kv", **indices):
@@ -218,7 +218,8 @@ CASES = {
     "mosaic-kda": mosaic("raw_channel", True, (2, 256, 16, 16, 128, 128)),
     "mosaic-kda-large-k": mosaic("channel", True, (1, 200, 1, 2, 256, 128), "mask", "segment_ids"),
     "mosaic-read-key": read_key("channel", True, (1, 200, 1, 2, 128, 128), "mask", "segment_ids"),
-    "mosaic-mamba3": mamba3("mask", "segment_ids"),
+    "mosaic-mamba3": family("mamba3", (2, 128, 64), "mask", "segment_ids"),
+    "mosaic-rwkv7": family("rwkv7", (2, 64, 64), "mask", "segment_ids"),
     "mosaic-gla-split": mosaic("channel", False, (1, 4200, 1, 1, 64, 64), qk_l2norm=False),
     "mosaic-gla-large-k-split": mosaic("channel", False, (1, 4200, 1, 1, 256, 64), qk_l2norm=False),
     "triton-gdn": triton("raw_scalar", True, (2, 256, 8, 16, 128, 128)),

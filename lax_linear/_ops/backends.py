@@ -21,6 +21,7 @@ Capability = Literal[
     "read_key",  # reads the state for the delta rule with another key than it writes with
     "softcap",
     "token_weights",  # has `takes_weights(operands)`
+    "value_key",  # has `takes_value_key(operands)`
 ]
 
 # What a call asks of a backend, each with the reason to give for one that lacks it.
@@ -39,7 +40,9 @@ _ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH, "mosaic"
 # Fastest first.
 BACKENDS: dict[str, dict[str, Backend]] = {
     "linear_attention": {
-        "mosaic": Backend("pallas_kernels.mosaic.linear.driver", ("raw_head_decay", "read_key", "token_weights")),
+        "mosaic": Backend(
+            "pallas_kernels.mosaic.linear.driver", ("raw_head_decay", "read_key", "token_weights", "value_key")
+        ),
         "triton": Backend("pallas_kernels.triton.linear.driver"),
     },
     "decode": {

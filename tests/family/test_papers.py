@@ -133,6 +133,26 @@ def test_rwkv7_up_to_its_limit_and_with_one_removal_key(name, implementation, dt
     check(name, implementation, parts, **{key: x[key][:, :1].repeat(LENGTH, 1) for key in "ab"})
 
 
+@pytest.mark.parametrize(
+    ("length", "sizes", "packing"),
+    [
+        pytest.param(*case, marks=[] if ON_GPU else [exhaustive])
+        for case in (
+            (4200, (1, 64, 64), {}),  # cut into pieces
+            (1100, (3, 64, 64), {}),
+            (LENGTH, (2, 48, 24), {"cu_seqlens": BOUNDARIES, "mask": TOKEN[None] % 7 > 0}),
+            (LENGTH, (1, 128, 64), {}),  # too wide for a value key
+        )
+    ],
+)
+def test_rwkv7_on_mosaic_in_other_shapes(length, sizes, packing):
+    states = len(BOUNDARIES) - 1 if packing else 1
+    tokens = (states, 2), (1, length), (states, 1)
+    check(
+        "rwkv7", "mosaic", [make_inputs("rwkv7", *n, sizes, "bfloat16", seed) for seed, n in enumerate(tokens)], packing
+    )
+
+
 def test_rwkv7_refuses_a_decay_beyond_its_limit():
     x = make_inputs("rwkv7", 2, 3)
     x["w"][0, 1, 0, 0] = -2.1

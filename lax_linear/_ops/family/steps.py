@@ -15,11 +15,12 @@ from lax_linear._ops.checks import (
     float_array,
     saturated,
 )
-from lax_linear._ops.linear.api import linear_attention
+from lax_linear._ops.linear.api import attend, linear_attention, takes_value_key
 from lax_linear._ops.linear.inputs import checked_gate, common_dtype, log_decay, refuse_growth
 from lax_linear._ops.packing import run_ids
 from lax_linear._ops.sharding.sequence import count_pieces, describe_tokens
 from lax_linear.pallas_kernels.decay import RawDecay
+from lax_linear.pallas_kernels.operands import Operands
 from lax_linear.pallas_kernels.packing import Packing
 
 # w's gradient is a difference of terms that are e^−w times as large. RWKV-7 itself stays above −0.61.
@@ -101,25 +102,28 @@ def rwkv7(
     for name, x in zip("wkab", (w, k, a, b), strict=True):
         check_shape(name, x, {"B,T,H,K": r.shape})
     packing, dtype, wide = token_packing(r, options), common_dtype(r, k, v, b), accumulator_dtype(r, w, a)
-    w, a = (packing.keep_valid(x).astype(wide) for x in (w, a))
+    options = options | ({"scale": 1.0} if options.get("scale") is None else {})
+    beta = _within_limit(packing.keep_valid(w)).astype(wide)
+    x = Operands(r.astype(dtype), b.astype(dtype), v.astype(dtype), w, beta, None, a, value_key=k.astype(dtype))
+    if options.get("sequence_axis") is None and takes_value_key(x, options.get("implementation")):
+        o, state = attend(x, **options)
+        return o.astype(v.dtype), state
     # The first step decays, and reads what the state was before that. The second writes k vᵀ.
-    read_key = -a * jnp.exp(-_within_limit(w))
-    keys = jnp.stack([b.astype(dtype), k.astype(dtype)], 2)
-    tokens = at_step(r.astype(dtype), 1, 2), keys, at_step(v, 1, 2), at_step(w, 0, 2), jnp.ones_like(keys[..., 0], wide)
-    options = for_steps(options, r.shape[1], 2) | ({"scale": 1.0} if options.get("scale") is None else {})
-    o, state = linear_attention(*map(as_tokens, tokens), read_key=as_tokens(at_step(read_key, 0, 2)), **options)
+    w, a = (packing.keep_valid(array).astype(wide) for array in (w, a))
+    read_key, keys = as_tokens(at_step(-a * jnp.exp(-w), 0, 2)), jnp.stack([x.k, k.astype(dtype)], 2)
+    tokens = at_step(x.q, 1, 2), keys, at_step(v, 1, 2), at_step(w, 0, 2), jnp.stack([beta, beta], 2)
+    o, state = linear_attention(*map(as_tokens, tokens), read_key=read_key, **for_steps(options, r.shape[1], 2))
     return last_step(o, 2), state
 
 
 def _within_limit(w: Array) -> Array:
-    if concrete(least := w.min(initial=0)) is None:
-        return jnp.where(w < RWKV7_MIN_LOG_DECAY, jnp.nan, w)
-    if least < RWKV7_MIN_LOG_DECAY or w.max(initial=0) > 0:
+    """[B,T,H]: ones, or NaN where a traced decay is too strong."""
+    if concrete(least := w.min(initial=0)) is not None and (least < RWKV7_MIN_LOG_DECAY or w.max(initial=0) > 0):
         raise ValueError(
             f"w is a log decay and must be from {RWKV7_MIN_LOG_DECAY:g} to 0, got {least:.3g} to {w.max():.3g}: "
             "RWKV-7 has w = -exp(-0.5)·sigmoid(x). For stronger decays, use kda with a read_key"
         )
-    return w
+    return jnp.where(jnp.any(w < RWKV7_MIN_LOG_DECAY, 3), jnp.nan, 1.0)
 
 
 def refuse_options(op: str, options: dict[str, Any], *names: str) -> None:

@@ -136,6 +136,12 @@ def takes_weights(x: Operands, implementation: str | None) -> bool:
     return backends.can(op, name, "token_weights") and backends.kernels(op, name).takes_weights(x)
 
 
+def takes_value_key(x: Operands, implementation: str | None) -> bool:
+    """Whether the implementation that would run `x` can apply its value key."""
+    name, op = _choose(x, implementation), "linear_attention"
+    return backends.can(op, name, "value_key") and backends.kernels(op, name).takes_value_key(x)
+
+
 def _choose(x: Operands, requested: str | None) -> str:
     if x.beta is not None and x.beta.ndim == 4:
         if requested in backends.IMPLEMENTATIONS and requested != "reference":

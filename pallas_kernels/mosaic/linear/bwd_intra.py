@@ -9,6 +9,7 @@ It is parallel over chunks, and takes the gradients of (1) and (2) from `bwd_sta
     dg_t   = Σ_{i≥t} (q·dq + k·dk_r − k·dk_w)_i + Σ_j (k_write·d_k_write)_j + d_carry          (14)
 
 A read key takes the place of k_i, and of k beside dk_r, which is then its gradient and no part of dk.
+A value key is a second k_j: it goes through the rounds first, in k's buffers.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads,
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, only_valid, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import READ_KEY, Factors, K, Q
-from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk
+from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk, TokenKeys
 from lax_linear.pallas_kernels.mosaic.linear.gate import Activated, clamped
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.varlen import (
@@ -68,46 +69,40 @@ class IntraGrads(NamedTuple):
     d_a_log: Array | None  # partial sums per chunk, head and key tile, for a raw gate
     d_bias: Array | None
     d_read_key: PartialGrads | None
+    d_value_key: TokenOutput | None
 
 
 class _Inputs(NamedTuple):
-    q: Array
-    k: Array
+    keys: TokenKeys
     gate: ChannelGate
     intra: IntraChunk
     state_grads: StateGrads
     varlen: VarlenTables
-    read_key: Array | None
 
 
 def bwd_intra(
-    plan: Plan,
-    q: Array,
-    k: Array,
-    read_key: Array | None,
-    gate: ChannelGate,
-    intra: IntraChunk,
-    state_grads: StateGrads,
-    varlen: VarlenTables,
+    plan: Plan, x: TokenKeys, gate: ChannelGate, intra: IntraChunk, state_grads: StateGrads, varlen: VarlenTables
 ) -> IntraGrads:
     keys, partial = partial_grads(plan, 1), None if gate.rate is None else plan.vectors(plan.key_tiles)
     read = partial_grads(dataclasses.replace(plan, group=plan.read_group), 1) if plan.read_group else None
-    outputs = IntraGrads(keys, keys, token_output(plan, plan.key_tiles, gate.values.dtype), partial, partial, read)
+    d_gate, value_key = token_output(plan, plan.key_tiles, gate.values.dtype), token_output(plan, plan.key_tiles)
+    outputs = IntraGrads(keys, keys, d_gate, partial, partial, read, value_key if plan.value_key else None)
     shared = {
         "keys": TileArray((2 + bool(read),)),
         "gate": gate.buffer(),
         "log_decay": TileArray((1,), jnp.float16),
         "pairs": TileArray((1 + plan.delta,)),
         "work": TileArray((2 * _waiting_tiles(plan) + 3,)),
-        "d_k_write": TileArray((1,)),
+        "d_k_write": TileArray((1 + plan.value_key,)),
         "loaded": arrivals(4 + plan.delta + bool(read) + gate.smem_tiles),
         "pairs_loaded": arrivals(1),
         "keys_loaded": arrivals(2),
+        "k_loaded": arrivals(3) if plan.value_key else None,
     }
     state_grads = state_grads._replace(d_initial=None, dv=None, d_beta=None)
     return launch(
         functools.partial(_kernel, plan),
-        _Inputs(q, k, gate, IntraChunk(norms=intra.norms, levels=intra.levels), state_grads, varlen, read_key),
+        _Inputs(x, gate, IntraChunk(norms=intra.norms, levels=intra.levels), state_grads, varlen),
         outputs,
         shared,
         name="linear_attention_bwd_intra",
@@ -137,7 +132,8 @@ class _Chunk:
 
     def run(self) -> None:
         plan, shared = self.plan, self.shared
-        Copy(given(self.x.state_grads.d_pairs).at[self.here], shared.pairs).start(shared.pairs_loaded)
+        d_pairs = self.x.state_grads.d_value_pairs if plan.value_key else self.x.state_grads.d_pairs
+        Copy(given(d_pairs).at[self.here], shared.pairs).start(shared.pairs_loaded)
         along = repeat(0, plan.key_tiles, self._tile, [row_zeros(), row_zeros()])
         if plan.finishes_l2norm:
             for i in reversed(range(plan.key_tiles)):
@@ -155,19 +151,20 @@ class _Chunk:
 
     def _key_copies(self, i: Array | int) -> list[Copy]:
         tile = key_head(self.plan, self.head) * self.plan.key_tiles + i
-        return [Copy(self.window.source(a, tile), self.shared.keys[n]) for n, a in enumerate((self.x.q, self.x.k))]
+        keys = self.x.keys.q, self.x.keys.value_key if self.plan.value_key else self.x.keys.k
+        return [Copy(self.window.source(a, tile), self.shared.keys[n]) for n, a in enumerate(keys)]
 
     def _copies(self, i: Array) -> list[Copy]:
         state_grads = self.x.state_grads
         decayed = (
             (state_grads.d_q_read, self.work[Q]),
             (state_grads.d_k_read, self.work[K]),
-            (state_grads.d_k_write, self.shared.d_k_write[0]),
+            (state_grads.d_value_key if self.plan.value_key else state_grads.d_k_write, self.shared.d_k_write[0]),
         )
         gate = self.x.gate.copies(self.window, self.head * self.plan.key_tiles + i, self.shared.gate)
         keys = self._key_copies(i)
-        if self.x.read_key is not None:
-            source = self.window.source(self.x.read_key, read_key_tile(self.plan, self.head, i))
+        if self.plan.read_group:
+            source = self.window.source(self.x.keys.read_key, read_key_tile(self.plan, self.head, i))
             keys.append(Copy(source, self.shared.keys[READ_KEY]))
         return gate + keys + [Copy(a.at[*self.here, i], to) for a, to in decayed if a is not None]
 
@@ -206,26 +203,33 @@ class _Chunk:
         self._zero_skipped_rows(factors.reader)
         log_decay = shared.log_decay[0]
         publish((log_decay, clamped(self._activated(i).g) * LOG2_E))
+        if plan.value_key:
+            shared.keys[READ_KEY].store(self._key(READ_KEY) * channel_gate.before_decay(log_decay))
 
         # `d_sum` is the gradient of the gate's running sum. dq and dk are those of the scaled q and k until the end.
         from_start = channel_gate.from_start(log_decay) * per_row(factors.reading(row_zeros() + 1.0))
         dq, dk = work[Q].wide() * from_start, work[K].wide() * from_start if plan.delta else zeros()
         d_sum = dq * self._scaled(Q) + dk * self._scaled(factors.reader) if plan.delta else dq * self._scaled(Q)
         sums = (dq, zeros(), dk, d_sum) if plan.read_group else (dq, dk, d_sum)
+        if plan.value_key:
+            sums = self._value_key(level, sums)
         dq, dk, *d_read_key, d_sum = repeat(level - 1, LEVELS, functools.partial(self._round, level), sums)
-        if d_read_key:
+        if plan.value_key:
+            undone = d_read_key[0] * self._key(READ_KEY)  # the token's own decay, which its read key does not see
+            self._write_read_key(i, d_read_key[0] * channel_gate.before_decay(log_decay))
+        elif d_read_key:
             self._write_read_key(i, *d_read_key)
         high = narrow(d_sum)
         work[0].store(high)
         work[1].store(d_sum - widen(high))
-        to_end = channel_gate.to_end(log_decay) * per_row(factors.writing(row_zeros() + 1.0))
-        as_writer = shared.d_k_write[0].wide() * to_end
-        work[2].store(as_writer * self._scaled(K))
-        dk += as_writer
+        dk += self._as_writer(work[2])
         commit()
         later, earlier = narrow(factors.within_documents(where(upper, 1.0))), ones_before(row_indices())
         d_carry = per_column(load_per_column(given(self.x.state_grads.d_carry).at[*self.here, i]))
-        dg = matmul((later, work[0]), (later, work[1]), (earlier, work[2]), onto=d_carry)
+        terms = [(later, work[0]), (later, work[1]), (earlier, work[2])]
+        if plan.value_key:
+            terms, d_carry = [*terms, (earlier, shared.d_k_write[1])], d_carry - undone
+        dg = matmul(*terms, onto=d_carry)
 
         # The diagonal has no decay. Kept out of the rounds, it cannot drown the gate's gradient in rounding errors.
         undecayed = per_row(diagonal(shared.pairs[Q].wide()))
@@ -238,6 +242,36 @@ class _Chunk:
             self._write_keys(i)
         self._write_gate(i, dg)
         return totals
+
+    def _as_writer(self, for_gate: Tiles) -> Array:
+        """k's gradient through the outgoing state. Its part of the gate's goes to `for_gate`."""
+        to_end = channel_gate.to_end(self.shared.log_decay[0]) * per_row(self.factors.writing(row_zeros() + 1.0))
+        d = self.shared.d_k_write[0].wide() * to_end
+        for_gate.store(d * self._scaled(K))
+        return d
+
+    def _value_key(self, level: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Writes the value key's gradient, adds its part to the other `sums`, and brings k in its place."""
+        shared, grads, source = self.shared, self.x.state_grads, self.window.source(self.x.keys.k, self.head)
+        copies = (
+            Copy(source, shared.keys[K]),
+            Copy(given(grads.d_pairs).at[self.here], shared.pairs),
+            Copy(given(grads.d_k_write).at[*self.here, 0], shared.d_k_write[0]),
+        )
+        for copy in copies:
+            copy.prefetch()
+        dq, d, *others = repeat(level - 1, LEVELS, functools.partial(self._round, level), sums)
+        undecayed = per_row(diagonal(shared.pairs[Q].wide()))
+        dq, d = dq + undecayed * self._scaled(K), d + self._as_writer(shared.d_k_write[1])
+        commit()
+        for copy in copies:
+            copy.start(shared.k_loaded)
+        publish((self.work[0], d + undecayed * self._scaled(Q)))
+        self.window.write(self.work[0], given(self.out.d_value_key), self.head)
+        wait_for_arrivals(shared.k_loaded)
+        self._zero_skipped_rows(K)
+        wait_for_stores()
+        return dq, zeros(), *others
 
     def _round(self, level: Array, index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         """`sums` are the gradients of q, k and any read key, and then `d_sum`."""

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import part_of, partial_grads, summed
-from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, BackwardStep, Stages, StateGrads
+from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, LEAVING, BackwardStep, Stages, StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, token_copies
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs
@@ -58,18 +58,22 @@ def bwd_state(
         throughout=Stage("throughout", 2, keys.count_copies(part, VECTORS) + tiles, prepared=True),
         inverse=Stage("inverse", 1, 1) if plan.delta and not given else None,
         keys=Stage("keys", 1, keys.count_copies(part, _KEYS)),
-        saved=Stage("saved", 1, 1 + (1 if plan.delta else tiles) + given * tiles),
+        saved=Stage("saved", 1, 1 + (1 if plan.delta else tiles) + (given + plan.value_key) * tiles),
     )
     consumers = _consumers(part, stages)
     shared = {
         "tokens": TileArray((DV + 1 + (given and not plan.per_channel), consumers)),
         "u": TileArray((tiles,)),
+        "v": TileArray((tiles,)) if plan.value_key else None,
+        "leaving": TileArray((LEAVING,)) if plan.value_key else None,
         "state": TileArray((tiles, part.key_tiles)),
         "sums": plgpu.SMEM((2, len(SUMS) + plan.weighted, 2, TILE), jnp.float32),
         "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
         **{f"{phase}_done": plgpu.Barrier(num_arrivals=consumers) for phase in ("values", "pairs", "keys")},
     }
-    inputs = _Inputs(keys, do, d_final, saved.states, saved.updates if plan.delta else v, dv)
+    inputs = _Inputs(
+        keys, do, d_final, saved.states, saved.updates if plan.delta else v, dv, v if plan.value_key else None
+    )
     return _summed(plan, _launch(plan, part, stages, inputs, _outputs(plan, keys), shared))
 
 
@@ -80,6 +84,7 @@ class _Inputs(NamedTuple):
     states: Array | None = None
     u: Array | None = None
     dv: Array | None = None
+    v: Array | None = None  # beside u, for a value key
 
 
 def _consumers(part: Plan, stages: Stages) -> int:
@@ -134,6 +139,8 @@ def _outputs(plan: Plan, keys: KeyInputs) -> StateGrads:
         d_k_read=tiles if plan.delta else None,
         d_k_write=tiles,
         d_pairs=dataclasses.replace(plan, heads=plan.heads * plan.value_parts).temporary(1 + plan.delta),
+        d_value_key=tiles if plan.value_key else None,
+        d_value_pairs=plan.temporary(2) if plan.value_key else None,
     )
 
 
@@ -180,7 +187,8 @@ def _kernel(
         here = (window(i).chunk, head, value_range.slice)
         u = [Copy(given(x.u).at[here], shared.u)] if plan.delta else value_copies(x.u, shared.u, i)
         dv = [] if x.dv is None else value_copies(x.dv, shared.tokens[DV], i)
-        return [*dv, *u, Copy(given(x.states).at[*here, key_range.slice], shared.state)]
+        v = [] if x.v is None else value_copies(x.v, shared.v, i)
+        return [*dv, *u, *v, Copy(given(x.states).at[*here, key_range.slice], shared.state)]
 
     # In the order in which the consumers release them.
     last: list[tuple[Stage | None, Any]] = [

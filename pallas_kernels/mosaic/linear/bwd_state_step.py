@@ -10,6 +10,9 @@ The transpose of Gated DeltaNet's and KDA's chunkwise form (arXiv:2412.06464, ar
     d_qk = do uᵀ for j ≤ i,  d_kk = −dv uᵀ for j < i                                     (11)
     dβ = Σ z·u / β                                                                       (12)
 
+With a value key, the dv of (8) is an inner term, and v's own gradient is (7) through the value pairs and the value key.
+v has a second (10) and (11) in u's place.
+
 Under a scalar gate it goes on to dq and dk (13). A per-channel gate leaves those to `bwd_intra`.
 
 It first works on its tile of value channels (dv and dS), then on d_qk or d_kk, then on its tile of key channels. If
@@ -47,11 +50,12 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     where,
     widen,
 )
-from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
 DV = 2  # `shared.tokens` has two slots of do, then dv; dk leaves through its last slot
+LEAVING = 9  # the tiles of gradients that a chunk with a value key writes; there is room for a buffer each
 DIAGONAL = 2  # `shared.exchange` has the dot products of q and k with their gradients, then the pairs' diagonals
 
 
@@ -73,6 +77,8 @@ class StateGrads(NamedTuple):
     d_k_read: Array | None = None
     d_k_write: Array | None = None
     d_pairs: Array | None = None  # q·k's, then k·k's
+    d_value_key: Array | None = None
+    d_value_pairs: Array | None = None
 
 
 class Stages(NamedTuple):
@@ -111,6 +117,7 @@ class BackwardStep:
         )
         # Unless dv is an output, it is dead by the time `work` is needed. KDA has no room for both.
         self.do, self.dv = shared.tokens[self.slot], shared.tokens[DV] if stages.saved else shared.work
+        self.leaving = (shared.leaving[n] for n in range(LEAVING))
 
     def run(self, d_state: State) -> State:
         d_state = self._values(d_state)
@@ -189,17 +196,26 @@ class BackwardStep:
         if self.stages.saved is not None:
             self._arrive(self.shared.values_done)
             tiles, dv = self.plan.value_tiles, self.dv[self.me]
+            if self.plan.value_key:
+                dv = self._direct_values()
             self._if_first(tiles, lambda: self.window.write(dv, given(self.out.dv), self.head * tiles + self.me))
             self._wait(self.stages.saved)
         return d_state
+
+    def _direct_values(self) -> Tiles:
+        """The gradient of the values that a value key writes. `work` holds minus the dv of (8)."""
+        (of_q, of_read_key), buffer = self.step.value_pairs, next(self.leaving)
+        from_state = self.step.value_key[0], self.shared.d_state[0, 0]
+        publish((buffer, matmul(from_state, (of_q.T, self.do[0]), (of_read_key.T, self.work))))
+        return buffer
 
     def _readers(self) -> list[Array | int]:
         """Whose pairs with k this warpgroup differentiates: q's, k's or both."""
         return [Q] if not self.plan.delta else [self.me] if self.consumers > 1 else [Q, K]
 
-    def _pair_terms(self, reader: Array | int) -> list[tuple[Tiles, Tiles]]:
+    def _pair_terms(self, reader: Array | int, written: Tiles) -> list[tuple[Tiles, Tiles]]:
         tokens = self.shared.tokens[jnp.where(reader == Q, self.slot, DV)]
-        return [(tokens[j], self.shared.u[j]) for j in range(self.plan.value_tiles)]
+        return [(tokens[j], written[j]) for j in range(self.plan.value_tiles)]
 
     def _times_state(self, tokens: Tiles, state: Tiles) -> AsyncMatmul:
         return AsyncMatmul(*((tokens[j], state[j, self.key_tile].T) for j in range(self.plan.value_tiles)))
@@ -217,7 +233,10 @@ class BackwardStep:
         self._release(self.stages.keys)
         self._await(shared.values_done)
         # The parts of a large K have the same pairs.
-        pl.when(self.key_parts == 1 or lax.rem(self.head, jnp.int32(self.key_parts)) == 0)(self._channel_pairs)
+        first = self.key_parts == 1 or lax.rem(self.head, jnp.int32(self.key_parts)) == 0
+        pl.when(first)(lambda: self._channel_pairs(shared.u, out.d_pairs))
+        if plan.value_key:
+            self._channel_pairs(shared.v, out.d_value_pairs)
         carry = self._start_carry()
         products = [
             (self._times_state(tokens, state), sign, ref)
@@ -225,6 +244,7 @@ class BackwardStep:
                 (self.do, shared.state, 1.0, out.d_q_read),
                 (self.dv, shared.state, -1.0, out.d_k_read),
                 (shared.u, shared.d_state, 1.0, out.d_k_write),
+                (shared.v, shared.d_state, 1.0, out.d_value_key),
             )
             if ref is not None
         ]
@@ -236,10 +256,10 @@ class BackwardStep:
             self._send(d, ref.at[*self.here, self.key_tile], plan.key_tiles)
         self._await(shared.keys_done)
 
-    def _channel_pairs(self) -> None:
-        out: Ref = given(self.out.d_pairs).at[self.window.chunk, lax.div(self.head, jnp.int32(self.key_parts))]
+    def _channel_pairs(self, written: Tiles, d_pairs: Ref) -> None:
+        out = d_pairs.at[self.window.chunk, lax.div(self.head, jnp.int32(self.key_parts))]
         for reader in self._readers():
-            terms = self._pair_terms(reader)
+            terms = self._pair_terms(reader, written)
             halves = results([AsyncMatmul(*((a, b.T) for a, b in terms)), AsyncMatmul(*((b, a.T) for a, b in terms))])
             d = self.step.factors.within_documents(where(lower, *halves) * _sign(reader))
             self._send(d, out.at[reader], 1 + self.plan.delta)
@@ -251,7 +271,10 @@ class BackwardStep:
         own = Q if plan.delta else self.me  # without the delta rule, each warpgroup has d_qk to itself
         d_qk, d_kk = shared.pairs[own], shared.pairs[K]
         self._await(shared.values_done)
-        pairs = [(reader, AsyncMatmul(*((a, b.T) for a, b in self._pair_terms(reader)))) for reader in self._readers()]
+        pairs = [
+            (reader, AsyncMatmul(*((a, b.T) for a, b in self._pair_terms(reader, shared.u))))
+            for reader in self._readers()
+        ]
         carry, from_state = self._start_carry(), self._times_state(self.do, shared.state)
         for reader, products in pairs:
             self._publish_pairs(reader, reader if plan.delta else own, products.result())
@@ -316,9 +339,13 @@ class BackwardStep:
             self._if_first(plan.key_tiles, write)
 
     def _send(self, value: Array, destination: Ref, tiles: int) -> None:
-        self._wait_for_stores()
-        publish((self.work, value))
-        self._if_first(tiles, lambda: plgpu.copy_smem_to_gmem(self.work.plain, destination))
+        if self.plan.value_key:
+            buffer = next(self.leaving)
+        else:
+            buffer = self.work
+            self._wait_for_stores()
+        publish((buffer, value))
+        self._if_first(tiles, lambda: plgpu.copy_smem_to_gmem(buffer.plain, destination))
 
     def _if_first(self, tiles: int, write: Callable[[], None]) -> None:
         """Unless this warpgroup only repeats another's work."""

@@ -92,6 +92,11 @@ def to_end(g: Tiles) -> Array:
     return jnp.exp2(matmul((1 - _up_to(row_indices()), g)))
 
 
+def before_decay(g: Tiles) -> Array:
+    """Turns a key that adds what it finds before its token's decay into the delta rule's, which subtracts after it."""
+    return -jnp.exp2(-g.wide())
+
+
 def _up_to(token: Array) -> Array:
     """The weights of a running sum."""
     return ones_before(token + 1, jnp.float16)

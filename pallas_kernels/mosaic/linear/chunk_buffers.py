@@ -28,7 +28,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import ROWS, Axis
 from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles
 
 # The buffers that copies fill.
-KEYS, PAIRWISE, VECTORS = ("k", "k_read", "q"), ("qk", "inverse"), ("carry", "norms")
+KEYS, PAIRWISE, VECTORS = ("k", "k_read", "q", "value_key"), ("qk", "inverse", "value_pairs"), ("carry", "norms")
 TILES = KEYS + PAIRWISE
 _PER_KEY_TILE = (*KEYS, "carry")
 
@@ -49,7 +49,7 @@ class KeyInputs(NamedTuple):
         """The arrays of tiles, by the name of their buffer."""
         intra = self.intra
         named = {"q": intra.q, "k_read": intra.k_read, "k": intra.k_write, "qk": intra.qk}
-        named["inverse"] = intra.inverse
+        named |= {"inverse": intra.inverse, "value_key": intra.value_key, "value_pairs": intra.value_pairs}
         return {name: a for name, a in named.items() if a is not None}
 
     def _vectors(self) -> dict[str, Ref]:
@@ -143,6 +143,8 @@ class StepOperands:
         self.q, self.k_write = tiles(shared.q, plan.key_tiles), tiles(shared.k, plan.key_tiles)
         self.k_read = tiles(shared.k_read, plan.key_tiles) or self.k_write
         self.inverse = tiles(shared.inverse, 2)
+        self.value_key = tiles(shared.value_key, plan.key_tiles) if plan.value_key else []
+        self.value_pairs = tiles(shared.value_pairs, 2) if plan.value_key else []
         self.qk: Any = None if shared.qk is None else shared.qk[tile_slot]
         self._carry = None if shared.carry is None else shared.carry.at[vector_slot]
         norms = None if shared.norms is None else shared.norms.at[vector_slot]

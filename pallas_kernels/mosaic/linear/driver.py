@@ -15,7 +15,7 @@ from lax_linear.pallas_kernels.mosaic.linear.bwd_state import bwd_state, state_g
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import KeyInputs
-from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk, fwd_intra
+from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk, TokenKeys, fwd_intra
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs, fwd_state
 from lax_linear.pallas_kernels.mosaic.linear.gate import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.large_k import large_k_bwd_state, large_k_fwd_state, large_k_piece_maps
@@ -68,6 +68,10 @@ def takes_weights(x: Operands) -> bool:
     return on_hopper() and x.q.shape[3] <= TUNING.part_tiles * TILE
 
 
+def takes_value_key(x: Operands) -> bool:
+    return on_hopper() and max(x.q.shape[3], x.v.shape[3]) <= TILE
+
+
 def forward(
     x: Operands, packing: Packing, options: Options, *, for_gradients: bool
 ) -> tuple[Array, Array, Residuals | None]:
@@ -88,8 +92,8 @@ def _forward(
     x: Operands, packing: Packing, options: Options, *, for_gradients: bool
 ) -> tuple[Array, Array, Residuals | None]:
     plan, chunking = _set_up(x, packing, options)
-    varlen, (q, k, v) = chunking.varlen(plan), map(_flat, x[:3])
-    intra = fwd_intra(plan, q, k, _read_key(x), _channel_gate(x), _token_scalars(x, chunking), varlen)
+    varlen, v = chunking.varlen(plan), _flat(x.v)
+    intra = fwd_intra(plan, _token_keys(x), _channel_gate(x), _token_scalars(x, chunking), varlen)
     keys, initial, transition = _keys(x, chunking, intra, varlen), x.state, None
     if plan.pieces > 1:
         maps = scans.piece_maps if plan.streamed else large_k_piece_maps if plan.large_k else piece_maps
@@ -129,12 +133,14 @@ def _backward(
         values = state_grads = bwd_state(plan, keys, saved.outputs, v, do, d_final, None)
         dv = chunking.join_tails(given(state_grads.dv), v.shape)
     d: StateGrads | IntraGrads = state_grads
-    d_read_key = None
+    d_read_key = d_value_key = None
     if gate := _channel_gate(x):
-        d = bwd_intra(plan, _flat(x.q), _flat(x.k), _read_key(x), gate, saved.intra, state_grads, saved.varlen)
+        d = bwd_intra(plan, _token_keys(x), gate, saved.intra, state_grads, saved.varlen)
         dg = _channel_gate_gradient(x, chunking, d)
         if x.read_key is not None:
             d_read_key = given(d.d_read_key).total(chunking, x.read_key.shape).astype(x.read_key.dtype)
+        if x.value_key is not None:
+            d_value_key = chunking.join_tails(given(d.d_value_key), x.value_key.shape)
     else:
         dg = _scalar_gate_gradient(
             x, chunking, state_grads, chunking.table.size if plan.streamed else keys.varlen.runs[:, 1]
@@ -150,7 +156,7 @@ def _backward(
         dq, dk = across_unit_vectors(dq, x.q, packing), across_unit_vectors(dk, x.k, packing)
     d_state = None if x.state is None else given(values.d_initial)[:: plan.pieces]
     dq, dk, dv = dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape)
-    return Operands(dq, dk, dv, dg, d_beta, d_state, d_read_key, d_weights)
+    return Operands(dq, dk, dv, dg, d_beta, d_state, d_read_key, d_weights, d_value_key)
 
 
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
@@ -176,6 +182,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         target=current_target(),
         read_group=None if x.read_key is None else heads // x.read_key.shape[2],
         weighted=x.weights is not None,
+        value_key=x.value_key is not None,
     )
     return dataclasses.replace(plan, pieces=split_sequence.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 
@@ -184,8 +191,8 @@ def _flat(a: Array) -> Array:
     return a.reshape(a.shape[0] * a.shape[1], -1)
 
 
-def _read_key(x: Operands) -> Array | None:
-    return None if x.read_key is None else _flat(x.read_key).astype(x.k.dtype)
+def _token_keys(x: Operands) -> TokenKeys:
+    return jax.tree.map(lambda a: _flat(a).astype(x.k.dtype), TokenKeys(x.q, x.k, x.read_key, x.value_key))
 
 
 def _raw_parameters(g: Array | RawDecay) -> tuple[Array | None, Array | None]:

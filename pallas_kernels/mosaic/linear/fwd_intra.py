@@ -5,6 +5,7 @@
     inverse = (I + β·kk)⁻¹                                                         (3)
 
 A read key, which needs a per-channel gate, takes the place of k in k_read and of k_i in kk.
+A value key takes the place of k in a second k_write, and of k_j in a second qk and kk: the value pairs.
 The decays are GLA's (arXiv:2312.06635) and the inverse is DeltaNet's UT transform (arXiv:2406.06484).
 On Hopper it runs only for per-channel gates, large K and split sequences; otherwise `fwd_state` makes these as it goes.
 """
@@ -42,8 +43,16 @@ from lax_linear.pallas_kernels.mosaic.linear.varlen import (
     read_key_tile,
 )
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, copy_out, wait_for_arrivals
-from lax_linear.pallas_kernels.mosaic.tiles.fragments import below, load_per_row, lower, narrow, per_row, where, zeros
-from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
+    below,
+    load_per_row,
+    lower,
+    narrow,
+    per_row,
+    where,
+    zeros,
+)
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
 from lax_linear.pallas_kernels.mosaic.tiles.smem import (
     TileArray,
     Tiles,
@@ -54,6 +63,15 @@ from lax_linear.pallas_kernels.mosaic.tiles.smem import (
     wait_for_stores,
 )
 from lax_linear.pallas_kernels.records import given, shaped
+
+
+class TokenKeys(NamedTuple):
+    """[B·T,heads·K] each."""
+
+    q: Array | None
+    k: Array
+    read_key: Array | None
+    value_key: Array | None
 
 
 class IntraChunk(NamedTuple):
@@ -69,6 +87,8 @@ class IntraChunk(NamedTuple):
     carry: Array | None = None  # the whole chunk's decay
     levels: Array | None = None  # `block_level` of each key tile
     scalars: Array | None = None  # [rows,C]: what `Factors` reads, for the streamed passes under any gate
+    value_key: Array | None = None  # decayed to the chunk's end
+    value_pairs: Array | None = None  # q's, then the read key's
 
     def completed(self, other: "IntraChunk") -> "IntraChunk":
         return IntraChunk(*(b if a is None else a for a, b in zip(self, other, strict=True)))
@@ -81,13 +101,7 @@ def intra_shapes(plan: Plan) -> IntraChunk:
 
 
 def fwd_intra(
-    plan: Plan,
-    q: Array,
-    k: Array,
-    read_key: Array | None,
-    gate: ChannelGate | None,
-    scalars: TokenScalars,
-    varlen: VarlenTables,
+    plan: Plan, x: TokenKeys, gate: ChannelGate | None, scalars: TokenScalars, varlen: VarlenTables
 ) -> IntraChunk:
     l2norm, outputs = plan.options.qk_l2norm, intra_shapes(plan)
     if plan.streamed:
@@ -100,6 +114,8 @@ def fwd_intra(
             k_write=keys,
             carry=plan.vectors(plan.key_tiles),
             levels=shaped((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
+            value_key=keys if plan.value_key else None,
+            value_pairs=plan.temporary(2) if plan.value_key else None,
         )
     elif not plan.large_k and not plan.streamed:
         # The scan makes q·k as it goes, and the rest too unless several scans need it.
@@ -110,18 +126,20 @@ def fwd_intra(
     shared = {
         "gate": None if gate is None else gate.buffer(),
         "fine": TileArray((1 + plan.delta,), jnp.float16),
-        "work": TileArray((1 + (plan.per_channel and plan.delta),)),
+        "work": TileArray((1 + (plan.per_channel and plan.delta) + plan.value_key,)),
         "norms": plgpu.SMEM(given(outputs.norms).shape[2:], jnp.float32) if l2norm else None,
         "scalars": plgpu.SMEM((count_rows(plan), TILE), jnp.float32),
         "loaded": arrivals(plan.key_tiles * (1 + needs_q)),
         "gate_loaded": None if gate is None else arrivals(gate.smem_tiles),
-        "read_key_loaded": None if read_key is None else arrivals(1),
+        "read_key_loaded": arrivals(1 + plan.value_key) if plan.read_group else None,
+        "value_key": TileArray((1,)) if plan.value_key else None,
+        "value_pairs": TileArray((2,)) if plan.value_key else None,
     }
     others = sum(spec.shape[0] for spec in shared.values() if isinstance(spec, TileArray))
     held = plan.key_tiles if 2 * plan.key_tiles + others <= tiles_that_fit(plan.target) else 1
     held_keys = {"q": TileArray((held,)) if needs_q else None, "k": TileArray((held,))}
     shared = held_keys | shared
-    inputs = (q if needs_q else None, k, gate, scalars, varlen, read_key)
+    inputs = (x if needs_q else x._replace(q=None), gate, scalars, varlen)
     grid = (plan.chunks, plan.heads)
     return launch(
         functools.partial(_kernel, plan), inputs, outputs, shared, name="linear_attention_fwd_intra", grid=grid
@@ -132,23 +150,17 @@ class _Keys:
     """A chunk's q and k in shared memory. Where there is no room for all tiles, each is copied when it is needed."""
 
     def __init__(
-        self,
-        plan: Plan,
-        q: Ref,
-        k: Ref,
-        read_key: Ref,
-        varlen: VarlenTables,
-        shared: SimpleNamespace,
-        window: ChunkWindow,
-        head: Array,
+        self, plan: Plan, x: TokenKeys, varlen: VarlenTables, shared: SimpleNamespace, window: ChunkWindow, head: Array
     ) -> None:
-        self.plan, self.q, self.k, self.varlen, self.shared = plan, q, k, varlen, shared
+        self.plan, self.q, self.k, self.varlen, self.shared = plan, x.q, x.k, varlen, shared
         self.window, self.head, self.all_held = window, head, shared.k.array.shape[0] == plan.key_tiles
         for i in range(plan.key_tiles * self.all_held):
             self._start(i, i)
-        self.read_key = read_key
-        if read_key is not None:
+        self.read_key = x.read_key
+        if x.read_key is not None:
             self._read_key_copy(0).start(shared.read_key_loaded)
+        if x.value_key is not None:
+            Copy(window.source(x.value_key, head), shared.value_key[0]).start(shared.read_key_loaded)
 
     def wait(self) -> None:
         if self.all_held:
@@ -174,7 +186,8 @@ class _Keys:
     def await_read_key(self) -> Tiles:
         wait_for_arrivals(self.shared.read_key_loaded)
         if skipped := self.window.skipped(self.varlen):
-            pl.when(skipped.any)(lambda: skipped.zero([self.shared.work[1]]))
+            tiles = [self.shared.work[1], *([self.shared.value_key[0]] if self.plan.value_key else [])]
+            pl.when(skipped.any)(lambda: skipped.zero(tiles))
         return self.shared.work[1]
 
     def _read_key_copy(self, i: Array | int) -> Copy:
@@ -205,12 +218,12 @@ class _Keys:
 
 
 def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace, chunk: Array, head: Array) -> None:
-    q, k, gate, scalars, varlen, read_key = inputs
+    x, gate, scalars, varlen = inputs
     window, here = chunk_window(varlen, chunk), (chunk, head)
 
     @pl.when(window.size > 0)
     def _unless_spare() -> None:
-        keys = _Keys(plan, q, k, read_key, varlen, shared, window, head)
+        keys = _Keys(plan, x, varlen, shared, window, head)
         if gate is not None:
             _load_gate(gate, shared, window, head * plan.key_tiles)
         if plan.delta or out.qk is not None:
@@ -257,7 +270,10 @@ def _channel_scores(
 ) -> Any:
     """Writes the scores and the decayed q and k, and returns the decayed k·k below the diagonal."""
     plan, here = factors.plan, (window.chunk, head)
-    log_decay, earlier_keys = shared.fine[0], shared.work[0]
+    log_decay, earlier_keys, earlier_value_keys = shared.fine[0], shared.work[0], shared.work[2]
+
+    def masked(pairs: Array, reader: int) -> Array:
+        return factors.within_documents(where(lower if reader == Q else below, factors.normalised(pairs, reader)))
 
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
         (q, k), tile = keys.tile(i), head * plan.key_tiles + i
@@ -269,33 +285,45 @@ def _channel_scores(
         given(out.carry)[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
         publish((log_decay, g * LOG2_E))
         reader = keys.await_read_key() if plan.read_group else k
+        if plan.value_key:
+            reader.store(reader.wide() * channel_gate.before_decay(log_decay))
         pl.when(i + 1 < plan.key_tiles)(lambda: _load_gate(gate, shared, window, tile + 1))
 
         def add_round(index: Array, pairs: list[Array]) -> list[Array]:
             this = Round(index, level)
             later, earlier = this.factors(log_decay)
-            publish((earlier_keys, k.wide() * earlier))
-            readers = [narrow(a.wide() * later) for a in (q, reader)[: len(pairs)]]
+            publish(*((scaled, key.wide() * earlier) for key, scaled in writers))
+            readers = [narrow(a.wide() * later) for a in (q, reader)[: 1 + plan.delta]]
+            # There is one tile, so each of the value pairs is set once. Registers have no room for them.
+            for n, which in enumerate((Q, factors.reader) if plan.value_key else ()):
+                product, so_far = masked(matmul((readers[n], earlier_value_keys.T)), which), shared.value_pairs[n]
+                so_far.store(jnp.where(this.pairs(), narrow(product), so_far.load()))
             products = results([AsyncMatmul((left, earlier_keys.T)) for left in readers])
             served = this.pairs()
             return [jnp.where(served, total + product, total) for total, product in zip(pairs, products, strict=True)]
 
+        writers = [(k, earlier_keys), *([(shared.value_key[0], earlier_value_keys)] if plan.value_key else [])]
         pairs = repeat(level - 1, LEVELS, add_round, pairs)
         from_start = channel_gate.from_start(log_decay)
         q.store(q.wide() * from_start * per_row(factors.reading(factors.q_scale())))
         if plan.delta:
             wait_for_stores()
             shared.work[1].store(reader.wide() * from_start * per_row(factors.reading(factors.norm(factors.reader))))
-        k.store(k.wide() * channel_gate.to_end(log_decay) * per_row(factors.writing(factors.norm(K))))
+        written, to_end = [(key, key.wide()) for key, _ in writers], channel_gate.to_end(log_decay)
+        for key, value in written:
+            key.store(value * to_end * per_row(factors.writing(factors.norm(K))))
         commit()
-        for decayed, ref in ((q, out.q), (shared.work[1], out.k_read), (k, out.k_write)):
+        leaving = (q, out.q), (shared.work[1], out.k_read), (k, out.k_write), (writers[-1][0], out.value_key)
+        for decayed, ref in leaving:
             if ref is not None:
                 copy_out(decayed, ref.at[*here, i])
+        if plan.value_key:
+            copy_out(shared.value_pairs, given(out.value_pairs).at[here])
         return pairs
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
-    _write_qk(factors.within_documents(where(lower, factors.normalised(pairs[0], Q))), shared, given(out.qk).at[here])
-    return factors.within_documents(where(below, factors.normalised(pairs[1], factors.reader))) if plan.delta else None
+    _write_qk(masked(pairs[0], Q), shared, given(out.qk).at[here])
+    return masked(pairs[1], factors.reader) if plan.delta else None
 
 
 def _write_inverse(value: Array, shared: SimpleNamespace, out: Ref) -> None:

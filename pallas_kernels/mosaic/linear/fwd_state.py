@@ -6,6 +6,8 @@ The chunkwise form of Gated DeltaNet (arXiv:2412.06464) and KDA (arXiv:2510.2669
     o  = q_read S + qk u                                        (5)
     S' = carry·S + k_writeᵀ u                                   (6)
 
+With a value key, v leaves (4) as it stands, and enters all three as a second u, through its own pairs and k_write.
+
 All of it is transposed here, with the value channels as rows. The state and what follows from it are then left
 operands, which tensor cores take from registers: nothing passes through shared memory between one product and the next.
 Under a scalar gate, helpers make each chunk's qk and inverse ahead of the consumers, in place of `fwd_intra`.
@@ -44,7 +46,7 @@ from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, recipr
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, Run, TokenOutput, token_output
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import COLUMNS, narrow, per_column, widen
-from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, results
+from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, Product, results
 from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, high_and_low, publish, wait_for_stores
 from lax_linear.pallas_kernels.records import given
 
@@ -178,8 +180,9 @@ class _ForwardStep:
     def run(self, state: State) -> State:
         plan, step, rounded = self.plan, self.step, [narrow(part) for part in state]
         state = step.carried(state)
-        predicted = start_reading(rounded, step.k_read) if plan.delta else None
-        read = start_reading(rounded, step.q)
+        direct = self.values.T.load() if plan.value_key else None
+        predicted = start_reading(rounded, step.k_read, *value_terms(step, direct, K)) if plan.delta else None
+        read = start_reading(rounded, step.q, *value_terms(step, direct, Q))
         if self.out.states is not None:
             self._save_state(rounded)
         self._take_scores()
@@ -195,7 +198,7 @@ class _ForwardStep:
             updates = solving.result()
             u = narrow(updates)
             o = AsyncMatmul((u, step.qk.T), onto=from_state)
-            next_state = start_writing(step, state, u if plan.per_channel else to_end(updates))
+            next_state = start_writing(step, state, u if plan.per_channel else to_end(updates), direct)
         if self.out.updates is not None:
             publish((self.values.T, u))
             plgpu.copy_smem_to_gmem(self.values.plain, self.out.updates.at[*self.here, self.tile])
@@ -230,14 +233,19 @@ class _ForwardStep:
         self.window.write(buffer, given(self.out.o), self.here[1] * self.plan.value_tiles + self.tile)
 
 
-def start_reading(rounded: State, readers: Sequence[Tiles]) -> AsyncMatmul:
+def start_reading(rounded: State, readers: Sequence[Tiles], *more: Product) -> AsyncMatmul:
     """What each token's q or k finds in the state."""
-    return AsyncMatmul(*((part, reader.T) for part, reader in zip(rounded, readers, strict=True)))
+    return AsyncMatmul(*((part, reader.T) for part, reader in zip(rounded, readers, strict=True)), *more)
+
+
+def value_terms(step: StepOperands, direct: Array | None, reader: int) -> list[Product]:
+    """What it finds of the values that the chunk writes `direct`ly, with a value key."""
+    return [] if direct is None else [(direct, step.value_pairs[reader].T)]
 
 
 def start_solving(step: StepOperands, predicted: Array, values: Tiles | None) -> AsyncMatmul:
     """(4): u = inverse β·(v − k_read S)."""
-    error = -predicted if values is None else widen(values.T.load()) - predicted
+    error = -predicted if values is None or step.plan.value_key else widen(values.T.load()) - predicted
     error = narrow(error * per_column(step.factors.nonzero_beta()))
     return AsyncMatmul(*((error, part.T) for part in step.inverse))
 
@@ -247,7 +255,8 @@ def finish(step: StepOperands, total: AsyncMatmul, role: str) -> Array:
     return step.decay(role)(total.result())
 
 
-def start_writing(step: StepOperands, carried: State, written: Array) -> list[AsyncMatmul]:
+def start_writing(step: StepOperands, carried: State, written: Array, direct: Array | None = None) -> list[AsyncMatmul]:
     """(6): S' = carry·S + k_writeᵀ u."""
     written = narrow(written)
-    return [AsyncMatmul((written, k), onto=part) for k, part in zip(step.k_write, carried, strict=True)]
+    more = [] if direct is None else [(direct, *step.value_key)]
+    return [AsyncMatmul((written, k), *more, onto=part) for k, part in zip(step.k_write, carried, strict=True)]

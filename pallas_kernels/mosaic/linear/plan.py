@@ -37,6 +37,7 @@ class Plan:
     target: Target
     read_group: int | None = None  # value heads per head of the read key, if there is one
     weighted: bool = False  # by `TokenWeights`
+    value_key: bool = False  # whether v has a key of its own, as in `Operands`
 
     @property
     def streamed(self) -> bool:

@@ -19,7 +19,14 @@ from lax_linear.pallas_kernels import split_sequence
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, StepOperands, count_slots
-from lax_linear.pallas_kernels.mosaic.linear.fwd_state import finish, start_reading, start_solving, start_writing
+from lax_linear.pallas_kernels.mosaic.linear.factors import K
+from lax_linear.pallas_kernels.mosaic.linear.fwd_state import (
+    finish,
+    start_reading,
+    start_solving,
+    start_writing,
+    value_terms,
+)
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State, StateTiles, TileRange, value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.varlen import Run
@@ -104,13 +111,14 @@ def _maps_kernel(
 
 
 def _through(step: StepOperands, state: State, values: Tiles | None) -> State:
+    direct = values.T.load() if step.plan.value_key and values is not None else None
     if step.plan.delta:
-        predicted = start_reading([narrow(part) for part in state], step.k_read)
+        predicted = start_reading([narrow(part) for part in state], step.k_read, *value_terms(step, direct, K))
         written = finish(step, start_solving(step, finish(step, predicted, "k_read"), values), "k_write")
     else:
         assert values is not None
         written = step.decayed(widen(values.T.load()), "k_write")
-    return results(start_writing(step, step.carried(state), written))
+    return results(start_writing(step, step.carried(state), written, direct))
 
 
 def incoming_states(plan: Plan, transition: Array, offset: Array, start: Array | None, *, reverse: bool) -> Array:
