@@ -7,6 +7,7 @@ import jax
 
 from lax_linear._ops import fp8, norms
 from lax_linear._ops.linear import kernels
+from lax_linear._ops.sharding import automatic
 from lax_linear.pallas_kernels import attention, selective_scan
 
 Remat = bool | Literal["elementwise"] | Callable[..., Any]
@@ -14,7 +15,7 @@ Remat = bool | Literal["elementwise"] | Callable[..., Any]
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     jax.checkpoint_policies.save_only_these_names(
-        kernels.RESIDUALS, selective_scan.RESIDUALS, attention.RESIDUALS, norms.SUM, fp8.RESIDUALS
+        *(module.RESIDUALS for module in (kernels, selective_scan, attention, fp8, automatic)), norms.SUM
     ),
 )
 

@@ -38,6 +38,16 @@ def test_kernels_run_on_their_own_rows_and_heads(kind, implementation):
     assert set(traffic(program)) == {"all-reduce"}  # the gradients of a_log and dt_bias
     kernels = launches(program, implementation)
     assert any("f32[1,2,64,64]" in line for line in kernels) and not any("f32[4,4," in line for line in kernels)
+    assert len(kernels) == {"triton": 4, "mosaic": 2}[implementation]  # No forward kernel runs twice.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("implementation", ["triton", "mosaic"])
+def test_a_shard_that_splits_its_rows_keeps_the_same_residuals(implementation):
+    op = linear("scalar", True, (4, 4096, 8, 8, 64, 64), "bfloat16", {})
+    mesh = make_mesh("auto", gpu_devices("h100", 8), rows=4, heads=2)
+    program = compiled(op.bound(implementation), op, mesh, **NAMES)
+    assert launches(program, implementation) and not traffic(program)
 
 
 @pytest.mark.parametrize("implementation", ["triton", "mosaic"])

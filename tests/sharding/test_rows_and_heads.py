@@ -12,7 +12,7 @@ from lax_linear._ops.decoding.step import delta_step
 from lax_linear.pallas_kernels.decoding import StepOptions
 from tests.decoding.problems import needs_mosaic, step_problem
 from tests.sharding.meshes import make_mesh, place, result_specs, run_compiled
-from tests.support import assert_close, runs_kernel
+from tests.support import BOUNDS, assert_close, runs_kernel
 from tests.transforms.ops import OPS, PER_TOKEN, assert_matches, every_op, expected, linear, reading, with_gradients
 
 KINDS = ["auto", "explicit", "shard_map"]
@@ -108,6 +108,27 @@ def test_shards_may_share_a_key_head_and_the_mesh_need_not_be_set(kind, key_head
     assert_matches(got, jax.jit(with_gradients(op.bound("reference")))(op.arrays))
     # Nothing is sent but the gradients of q and k, which every device holds whole.
     assert 0 < max(sent.values()) <= 2 * op.arrays["q"].size
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("raw_channel", marks=pytest.mark.slow), pytest.param("softmax", marks=pytest.mark.exhaustive)]
+)
+def test_the_backward_pass_reads_the_residuals_however_it_is_sharded(name):
+    if name == "softmax":
+        op = OPS[name]._replace(arrays=jax.tree.map(lambda a: np.concatenate([a, a[:, ::-1]], 1), OPS[name].arrays))
+    else:
+        op = linear(name, True, (2, 70, 1, 2, 64, 64), "bfloat16", {})
+    mesh = make_mesh("auto", rows=2, heads=2)
+    specs = op.specs(**NAMES) | ({} if name == "softmax" else dict.fromkeys("qk", jax.P("rows")))
+    arrays = {key: a for key, a in op.arrays.items() if key not in ("mask", "segment_ids")}
+    results, pull_back = jax.jit(lambda x: jax.vjp(op.bound("reference"), x))(arrays)
+    with jax.set_mesh(mesh):
+        placed = place(arrays, {key: specs[key] for key in arrays}, mesh)
+        kept = jax.jit(lambda x: jax.vjp(op.bound("triton"), x)[1])(placed)
+        whole = jax.device_put(jax.device_get((kept, results)), jax.P())
+        got = jax.jit(lambda kept, cotangents: kept(cotangents))(*whole)
+    assert len(jax.tree.leaves(kept)) > len(jax.tree.leaves(arrays))
+    assert_close(got, pull_back(results), BOUNDS[arrays["q"].dtype.name][1])
 
 
 @pytest.mark.slow

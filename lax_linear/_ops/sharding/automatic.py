@@ -15,8 +15,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, P
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh
+
+from lax_linear.pallas_kernels.residuals import given_residuals, with_residuals
+
+RESIDUALS = "residual_blocks"  # for `jax.checkpoint` policies
 
 Flat = Callable[..., list[Any]]  # from arrays to a list of arrays, or of None
 
@@ -37,7 +42,7 @@ def partitioned(fn: Flat, arrays: Sequence[Array], labels: list[str], out_labels
     def on_blocks(*blocks: Array) -> list[Any]:
         return to_blocks(fn(*from_blocks(blocks, labels)), out_labels, blocks[0].shape[:3])
 
-    return from_blocks(_differentiable(on_blocks)(*to_blocks(arrays, labels, counts)), out_labels)
+    return from_blocks(_differentiable(on_blocks, shared)(*to_blocks(arrays, labels, counts)), out_labels)
 
 
 def _block_axes(label: str) -> dict[int, int]:
@@ -64,25 +69,41 @@ def _from_blocks(a: Array, label: str) -> Array:
     return a.reshape((*merged, *sizes))
 
 
-def _differentiable(fn: Flat) -> Flat:
-    """The backward pass starts from the inputs again: the shapes of a kernel's residuals depend on the shard's."""
+def _differentiable(fn: Flat, shared: int) -> Flat:
+    """The backward pass traces `fn` again, on its own shards. Given the residuals, its forward kernels are dead."""
+
+    def keeping(*blocks: Array) -> list[Any]:
+        results, marked = with_residuals(lambda *blocks: jax.vjp(fn, *blocks)[0], blocks)
+        return [results, [_to_blocks(a, label, blocks[0].shape[:3], shared) for a, label in marked]]
+
+    def forward(*blocks: Array) -> tuple[list[Any], Any]:
+        results, kept = _blockwise(keeping, 3)(*blocks)
+        return results, (blocks, checkpoint_name(kept, RESIDUALS))
 
     def pull_back(count: int, *blocks: Array) -> list[Any]:
         results, vjp = jax.vjp(fn, *blocks[:count])
         gradients = vjp(jax.tree.unflatten(jax.tree.structure(results), blocks[count:]))
         return [None if d.dtype == jax.dtypes.float0 else d for d in gradients]
 
-    def backward(blocks: tuple[Array, ...], cotangents: list[Any]) -> tuple[Any, ...]:
+    def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+        def pull(*blocks: Array) -> list[Any]:
+            (inputs, kept), cotangents = jax.tree.unflatten(tree, blocks)
+            residuals = [functools.partial(_from_blocks, a) for a in kept]
+            return given_residuals(functools.partial(pull_back, len(inputs)), [*inputs, *cotangents], residuals)
+
         # JAX traces this after any `auto_axes` has ended, and a `shard_map` hands residuals back in its own types.
         with jax.sharding.use_abstract_mesh(mesh):
-            inputs = (jax.sharding.reshard(a, P()) if jax.typeof(a).sharding.mesh.explicit_axes else a for a in blocks)
-            pulled = _blockwise(functools.partial(pull_back, len(blocks)), 3)
-            return tuple(pulled(*inputs, *jax.tree.leaves(cotangents)))
+            blocks, tree = jax.tree.flatten((jax.tree.map(_untyped, saved), jax.tree.leaves(cotangents)))
+            return tuple(_blockwise(pull, 3)(*blocks))
 
     mesh = jax.sharding.get_abstract_mesh()
     call = jax.custom_vjp(lambda *blocks: _blockwise(fn, 3)(*blocks))
-    call.defvjp(lambda *blocks: (_blockwise(fn, 3)(*blocks), blocks), backward)
+    call.defvjp(forward, backward)
     return call
+
+
+def _untyped(a: Array) -> Array:
+    return jax.sharding.reshard(a, P()) if jax.typeof(a).sharding.mesh.explicit_axes else a
 
 
 def _blockwise(fn: Flat, block_axes: int) -> Flat:

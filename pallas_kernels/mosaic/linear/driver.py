@@ -30,6 +30,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.operands import Operands, Options, TokenWeights, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given
+from lax_linear.pallas_kernels.residuals import shardable
 from lax_linear.pallas_kernels.target import Target, current_target
 
 MAX_CHANNELS = 512
@@ -102,7 +103,8 @@ def _forward(
     scan = scans.fwd_state if plan.streamed else large_k_fwd_state if plan.large_k else fwd_state
     outputs = scan(plan, keys, v, initial, keep=for_gradients)
     saved = outputs._replace(final=None, o=None, intra=IntraChunk())
-    residuals = Residuals(varlen, intra.completed(outputs.intra), saved, transition) if for_gradients else None
+    per_chunk = intra.completed(outputs.intra), saved
+    residuals = Residuals(varlen, *shardable(per_chunk, "bH"), transition) if for_gradients else None
     o = chunking.join_tails(given(outputs.o), x.v.shape)
     return o, given(outputs.final)[plan.pieces - 1 :: plan.pieces], residuals
 

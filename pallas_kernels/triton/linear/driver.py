@@ -10,6 +10,7 @@ from lax_linear.pallas_kernels.decay import RawDecay
 from lax_linear.pallas_kernels.operands import Operands, Options, across_unit_vectors
 from lax_linear.pallas_kernels.packing import Packing
 from lax_linear.pallas_kernels.records import given
+from lax_linear.pallas_kernels.residuals import shardable
 from lax_linear.pallas_kernels.split_sequence import count_pieces, diagonal_transitions, incoming_states
 from lax_linear.pallas_kernels.target import Target
 from lax_linear.pallas_kernels.triton.backend import unavailable
@@ -53,7 +54,9 @@ def forward(
         offset = fwd_state(plan, flat._replace(state=None), intra, varlen, outputs=False, for_gradients=False).final
         flat = flat._replace(state=incoming_states(plan.pieces, transition, offset, x.state))
     outputs = fwd_state(plan, flat, intra, varlen, outputs=True, for_gradients=for_gradients)
-    residuals = Residuals(intra, given(outputs.states), outputs.updates, transition) if for_gradients else None
+    residuals = None
+    if for_gradients:
+        residuals = Residuals(*shardable((intra, given(outputs.states), outputs.updates), "bH"), transition)
     return given(outputs.o).reshape(x.v.shape), outputs.final[plan.pieces - 1 :: plan.pieces], residuals
 
 
