@@ -1,11 +1,16 @@
 """Assertions shared by the tests."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.extend
 import numpy as np
 
 from benchmarks.offline import ARCHITECTURES as ARCHITECTURES
+from benchmarks.offline import CARDS, mosaic_for
 from benchmarks.offline import lower_for as lower_for
+from lax_linear._ops.backends import BACKENDS
 
 # ‖got − want‖ / ‖want‖ against float64, for (outputs and states, gradients).
 BOUNDS = {"float32": (5e-5, 2e-4), "bfloat16": (1e-2, 2e-2), "float16": (1e-2, 2e-2)}
@@ -61,6 +66,26 @@ def pretend_device(kind):
     device = jax.sharding.AbstractDevice(kind, None, "cpu" if kind == "cpu" else "gpu")
     auto = (jax.sharding.AxisType.Auto,)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("device",), auto, abstract_device=device))
+
+
+@contextlib.contextmanager
+def pretend_card(card):
+    """A context in which programs are traced, and Mosaic's kernels lowered, for one of `CARDS`."""
+    kind, capability, _, shared_memory = CARDS[card]
+    with pretend_device(kind), mosaic_for(capability, shared_memory):
+        yield
+
+
+@contextlib.contextmanager
+def only_mosaic():
+    """A context without the other backends. JAX's caches are cleared."""
+    tables = {op: {name: table[name] for name in table.keys() & {"mosaic"}} for op, table in BACKENDS.items()}
+    with mock.patch.dict(BACKENDS, tables):
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
 
 
 def _wide(x):
