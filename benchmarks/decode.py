@@ -27,12 +27,12 @@ from lax_linear._ops.decoding.step import HELD_UPDATES, delta_step, nothing_held
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
 
 KEY_HEADS, HEADS, DIM, DRAFT = 16, 32, 128, 4
-STEPS = 16 * HELD_UPDATES
 BYTES_PER_SECOND = 3.0e12  # what an H100 80GB HBM3 sustains
-NEW_TOKENS = 512
+NEW_TOKENS = 128
 
 MODEL = model_config("gdn", FULL)
-KINDS = ("generate", "decode", "fused step", "fused step of 48 heads", "snapshots", "verify + commit")
+LAYERS = {"Qwen3.5-27B's steps": (48, 48), "Qwen3.5-35B-A3B's steps": (30, 32)}  # linear layers, and their value heads
+KINDS = ("generate", "decode", "fused step", "snapshots", "verify + commit", *LAYERS)
 
 Timer = Callable[[], dict[str, Any]]
 
@@ -50,7 +50,13 @@ class Case(NamedTuple):
     step: Callable[[str, Any, Any], tuple[Array, Any]]
     x: Any
     memory: Any
+    steps: int  # in the loop
     state: Callable[[Any], Array] = lambda pool: pool
+    layers: int = 1
+
+
+def loop_length(batch: int) -> int:
+    return HELD_UPDATES * (16 if batch == 1 else 4)
 
 
 def normal(*shape: int, dtype: Any = jnp.bfloat16) -> Array:
@@ -77,7 +83,7 @@ def pool_case(kind: str, op: str, batch: int, layout: str = "kv") -> Case:
         return o, ll.commit(pool, draft, jnp.where(jnp.isfinite(o[:, 0, 0, 0]), DRAFT, 0))
 
     x = jax.device_put((q, q[..., ::-1], normal(*tokens, HEADS, DIM), g, beta, table[:, 0], table))
-    return Case(step, x, random_pool(table.size))
+    return Case(step, x, random_pool(table.size), loop_length(batch))
 
 
 def fused_case(op: str, batch: int, heads: int = HEADS) -> Case:
@@ -92,8 +98,20 @@ def fused_case(op: str, batch: int, heads: int = HEADS) -> Case:
         lambda implementation, x, memory: delta_step(x, memory, StepOptions(1e-6), implementation),
         x,
         memory,
+        loop_length(batch),
         lambda memory: with_held(memory.state, memory.held),
     )
+
+
+def layers_case(layers: int, heads: int, op: str, batch: int) -> Case:
+    """A fused step for each of a model's layers, whose states together do not fit the L2 cache."""
+    one = fused_case(op, batch, heads)
+
+    def step(implementation: str, x: Any, memories: list[Any]) -> tuple[Array, list[Any]]:
+        results = [one.step(implementation, x, memory) for memory in memories]
+        return results[-1][0], [memory for _, memory in results]
+
+    return Case(step, one.x, [one.memory] * layers, HELD_UPDATES, lambda memories: one.state(memories[-1]), layers)
 
 
 def repeated(case: Case, implementation: str, x: Any, memory: Any) -> tuple[Array, Any]:
@@ -101,11 +119,12 @@ def repeated(case: Case, implementation: str, x: Any, memory: Any) -> tuple[Arra
         return case.step(implementation, x, carry[1])
 
     o = jnp.zeros_like(jax.eval_shape(functools.partial(case.step, implementation), x, memory)[0])
-    return lax.fori_loop(0, STEPS, again, (o, memory), unroll=4 if is_kernel(implementation) else 1)
+    unroll = 4 if is_kernel(implementation) and case.layers == 1 else 1
+    return lax.fori_loop(0, case.steps, again, (o, memory), unroll=unroll)
 
 
 def microseconds(loop: Callable[..., Any], case: Case) -> dict[str, float]:
-    """Per step: by the clock, and the time that the GPU spends in kernels."""
+    """Per step and layer: by the clock, and the time that the GPU spends in kernels."""
     memory = jax.tree.map(jnp.copy, case.memory)
 
     def call() -> Array:
@@ -114,7 +133,7 @@ def microseconds(loop: Callable[..., Any], case: Case) -> dict[str, float]:
         return o
 
     times = {"microseconds": milliseconds(call, calls=3), "in_kernels": sum(kernel_milliseconds(call).values())}
-    return {name: round(time * 1e3 / STEPS, 1) for name, time in times.items()}
+    return {name: round(time * 1e3 / case.steps / case.layers, 1) for name, time in times.items()}
 
 
 def kernel_timer(make: Callable[[], Case], implementation: str, check: bool) -> Timer:
@@ -181,8 +200,8 @@ def jobs(kinds: list[str], profile: bool) -> dict[Row, Callable[[], Timer]]:
             cases = {"decode": functools.partial(pool_case, "decode"), "fused step": fused_case}
             if batch == 64:
                 cases |= {kind: functools.partial(pool_case, kind) for kind in ("snapshots", "verify + commit")}
-            if (op, batch) == ("gdn", 1):  # Qwen3.5-27B's
-                cases["fused step of 48 heads"] = functools.partial(fused_case, heads=48)
+            if (op, batch) == ("gdn", 1):
+                cases |= {kind: functools.partial(layers_case, *sizes) for kind, sizes in LAYERS.items()}
             for (what, case), name in itertools.product(cases.items(), BACKENDS["decode"]):
                 make = functools.partial(case, op, batch)
                 found[Row(what, op, batch, name)] = functools.partial(kernel_timer, make, name, batch == 64)

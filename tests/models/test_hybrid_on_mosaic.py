@@ -81,4 +81,4 @@ def test_generated_tokens_have_the_probabilities_that_plain_jax_gives_them(ran_o
     new = models.generate(jax.jit(lambda: hybrid("mosaic"))(), IDS, max_new_tokens=20)
     assert ran_on_mosaic() >= {"linear_attention", "decode_step", "softmax_attention", "grouped_matmul"}
     want = jax.jit(lambda ids: log_probs(hybrid("xla", jnp.float32), ids))(np.concatenate([IDS, new.tokens], 1))
-    assert_close(new.log_probs, want[:, -20:], 1e-2)
+    assert_close(new.log_probs, want[:, -20:], 2e-3)
