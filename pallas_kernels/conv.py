@@ -4,20 +4,15 @@ from typing import NamedTuple
 
 from jax import Array
 
+MOST_TAPS = 8
+
 
 class ConvOperands(NamedTuple):
+    """A row is convolved along S steps. Without an `order` those are its tokens."""
+
     x: Array  # [B,T,C]
     weight: Array  # [W,C], float32
     bias: Array  # [C], float32
-    reach: Array  # [B,T] int32: how many of a token's taps, from the newest, lie in its document; 0 if it is skipped
-
-
-class PromptOperands(NamedTuple):
-    """For a convolution that goes on from a state, over the first C columns of a projection."""
-
-    x: Array  # [B,T,C or more]
-    weight: Array  # [W,C], float32
-    bias: Array  # [C], float32
-    state: Array  # [B,W−1,C]
-    valid: Array | None  # [B,T] int32
-    history: Array  # [B,runs,W−1] int32: the last valid tokens before each run; from −1 down, the state's
+    reach: Array  # [B,S] int32: how many of a step's taps, from the newest, lie in its document; 0 if it is skipped
+    order: Array | None = None  # [B,S] int32: n for token n − 1, and −n for row n − 1 of `state`; each comes once
+    state: Array | None = None  # [N·(W−1),C]

@@ -274,6 +274,10 @@ CASES |= {
 CASES |= {
     f"mosaic-{name}": CASES[name]._replace(implementation="mosaic")
     for name in (
+        "conv",
+        "conv-ragged",
+        "gated-norm",
+        "add-norm",
         "selective-scan-split",
         "selective-scan-packed",
         "flash-window",

@@ -9,14 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lax_linear as ll
-from benchmarks.offline import GPUS, compile_for
+from benchmarks.offline import CARDS, GPUS, compile_for, mosaic_usage
 from lax_linear.pallas_kernels.triton import conv as kernel
 from tests.conftest import ON_GPU
+from tests.decoding.problems import MOSAIC_AT_LEISURE, needs_mosaic
 from tests.support import BOUNDS, assert_close, pretend_device, runs_kernel
 
 IMPLEMENTATIONS = ["reference", "xla"]
 LENGTH, CHANNELS = 12, 3
 slow_on_a_cpu = [] if ON_GPU else [pytest.mark.slow]
+exhaustive_on_a_cpu = [] if ON_GPU else [pytest.mark.exhaustive]
 
 
 def convolve_documents(x, weight, bias, states, documents):
@@ -111,7 +113,36 @@ def test_the_kernels_match_separate_convolutions(form, masked, width, length, ch
     assert_close(got[1], want[1], BOUNDS[dtype][1])
 
 
-@pytest.mark.parametrize("implementation", ["xla", "triton"])
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("form", "masked", "continues", "width", "length", "channels", "dtype"),
+    [
+        pytest.param("segment_ids", False, False, 4, 140, 16, "float32", marks=pytest.mark.quick),
+        pytest.param("cu_seqlens", True, True, 3, 67, 131, "float32", marks=slow_on_a_cpu),
+        pytest.param("segment_ids", True, True, 4, 300, 1024, "bfloat16", marks=exhaustive_on_a_cpu),
+        pytest.param("segment_ids", False, True, 4, 130, 520, "bfloat16", marks=exhaustive_on_a_cpu),
+        pytest.param("segment_ids", True, False, 2, 70, 3, "float32", marks=exhaustive_on_a_cpu),
+        pytest.param("rows", False, True, 1, 1, 3, "float32", marks=exhaustive_on_a_cpu),
+        pytest.param("rows", True, True, kernel.MOST_TAPS, 5, 300, "float32", marks=exhaustive_on_a_cpu),
+        pytest.param("rows", False, False, kernel.MOST_TAPS, 200, 777, "bfloat16", marks=exhaustive_on_a_cpu),
+        pytest.param("cu_seqlens", False, False, 3, 2, 48, "float16", marks=exhaustive_on_a_cpu),
+    ],
+)
+@jax.numpy_rank_promotion("raise")
+@jax.numpy_dtype_promotion("strict")
+def test_the_mosaic_kernels_match_separate_convolutions(form, masked, continues, width, length, channels, dtype):
+    random = np.random.default_rng(0)
+    for _ in range(8):
+        (x, *taps, states), packing, documents = draw_case(random, form, masked, width, length, channels)
+        arrays = [x.astype(dtype), *taps, states][: 3 + continues]
+        got, want = (outputs_and_gradients(name, arrays, packing) for name in ("mosaic", "reference"))
+        exact = convolve_documents(arrays[0].astype(np.float32), *taps, continues * states, documents)
+        assert_close(got[0], exact, BOUNDS[dtype][0])
+        assert_close(got[1], want[1], BOUNDS[dtype][1])
+    assert runs_kernel(lambda: outputs_and_gradients("mosaic", arrays, packing), name="causal_conv1d_backward")
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton", MOSAIC_AT_LEISURE])
 def test_nan_stays_in_its_document(implementation):
     x = np.where(np.arange(9) // 3 == 1, np.nan, 1).astype(np.float32).reshape(1, 9, 1)
     options = {"activation": "silu", "segment_ids": np.arange(9)[None] // 3, "implementation": implementation}
@@ -119,7 +150,7 @@ def test_nan_stays_in_its_document(implementation):
     np.testing.assert_array_equal(np.isnan([y, *pullback(y)]), np.isnan([x, x]))
 
 
-def test_a_gpu_trains_on_the_kernels_and_continues_from_a_state_on_xla():
+def test_a_gpu_trains_on_the_kernels_and_continues_a_few_tokens_on_xla():
     x, weight, state = np.ones((1, 5, 3)), np.ones((4, 3)), np.ones((1, 3, 3))
     with pretend_device("NVIDIA A30"), warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert runs_kernel(lambda: ll.causal_conv1d(x, weight), name="causal_conv1d_forward")
@@ -128,6 +159,26 @@ def test_a_gpu_trains_on_the_kernels_and_continues_from_a_state_on_xla():
         ll.causal_conv1d(x, weight, initial_state=state, implementation="triton")
     with pytest.raises(NotImplementedError, match="W = 9 is above 8"):
         ll.causal_conv1d(x, np.ones((9, 3)), implementation="triton")
+
+
+@needs_mosaic
+def test_a_gpu_continues_many_tokens_on_mosaic_and_keeps_forward_mode():
+    x, weight, state = np.ones((1, 64, 3), np.float32), np.ones((4, 3)), np.ones((1, 3, 3))
+    run = functools.partial(ll.causal_conv1d, weight=weight, initial_state=state)
+    with pretend_device("NVIDIA A30"):
+        assert runs_kernel(run, x, name="causal_conv1d_forward")
+        assert not runs_kernel(lambda x: jax.jvp(run, (x,), (x,)), x)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "a100")) for name in CARDS]
+)
+def test_the_mosaic_kernels_compile_without_spills(gpu):
+    x, ids = jax.ShapeDtypeStruct((4, 4096, 2048), jnp.float16), jax.ShapeDtypeStruct((4, 4096), jnp.int32)
+    arrays = [x, np.ones((4, 2048), np.float32), np.ones(2048, np.float32)]
+    usage = mosaic_usage(gpu, functools.partial(outputs_and_gradients, "mosaic"), arrays, {"segment_ids": ids})
+    assert [each.spilled_bytes for each in usage.values()] == [0, 0]
 
 
 @pytest.mark.offline

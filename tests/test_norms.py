@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from benchmarks.offline import CARDS, mosaic_usage
+from tests.decoding.problems import MOSAIC, MOSAIC_AT_LEISURE
 from tests.sharding.meshes import make_mesh, place, run_compiled
 from tests.support import BOUNDS, assert_close, runs_kernel
 
@@ -59,8 +61,9 @@ def norm_inputs(shape, dtype="float32", other_dtype=None):
         ("add", (3, 5000), "float32", None, 1e4),
     ],
 )
-def test_the_backward_kernel_gives_the_formula_s_gradients(kind, shape, dtype, other_dtype, eps):
-    arrays, kernel = norm_inputs(shape, dtype, other_dtype), norm_gradients(kind, "triton", eps)
+@pytest.mark.parametrize("implementation", ["triton", MOSAIC])
+def test_the_backward_kernel_gives_the_formula_s_gradients(implementation, kind, shape, dtype, other_dtype, eps):
+    arrays, kernel = norm_inputs(shape, dtype, other_dtype), norm_gradients(kind, implementation, eps)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         got = jax.jit(kernel)(*arrays)
     with jax.enable_x64():
@@ -70,9 +73,21 @@ def test_the_backward_kernel_gives_the_formula_s_gradients(kind, shape, dtype, o
     assert_close(got, want, BOUNDS[dtype][1])
 
 
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "a100")) for name in CARDS]
+)
+@pytest.mark.parametrize(("kind", "shape"), [("silu", (999, 16, 128)), ("add", (999, 8192))])
+def test_the_mosaic_kernel_compiles_without_spills(gpu, kind, shape):
+    x = jax.ShapeDtypeStruct(shape, jnp.float16)
+    usage = mosaic_usage(gpu, norm_gradients(kind, "mosaic"), x, x, np.ones(shape[-1], np.float32))
+    assert [each.spilled_bytes for each in usage.values()] == [0]
+
+
 @pytest.mark.parametrize("kind", ["silu", "add"])
-def test_the_backward_kernel_works_under_transforms(kind):
-    arrays, kernel = norm_inputs((4, 3, 16)), norm_gradients(kind, "triton")
+@pytest.mark.parametrize("implementation", ["triton", MOSAIC_AT_LEISURE])
+def test_the_backward_kernel_works_under_transforms(implementation, kind):
+    arrays, kernel = norm_inputs((4, 3, 16)), norm_gradients(kind, implementation)
     want = jax.jit(norm_gradients(kind, "xla"))(*arrays)
     *mapped, d_weight = jax.jit(jax.vmap(kernel, (0, 0, None)))(*arrays)
     assert_close((*mapped, d_weight.sum(0)), want, 1e-5)

@@ -31,7 +31,7 @@ def test_the_kernel_continues_a_state_over_any_gaps(shape, widths, taps, share_v
     def run(name):
         return lambda x: prompt_conv(x, *others, valid, widths, name)
 
-    assert runs_kernel(run("mosaic"), x, name="prompt_conv")
+    assert runs_kernel(run("mosaic"), x, name="causal_conv1d_forward")
     got, want = (jax.jit(run(name))(x) for name in ("mosaic", "reference"))
     assert_close(got[0], want[0], 3e-3)
     assert_same_bits(got[1], want[1])

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 PLAIN = ("reference", "xla")
 
 Capability = Literal[
+    "any_order",  # convolves along a table of steps, and so passes over gaps by itself
     "any_visibility",  # reads a `Visibility`; the others know only causality and a static window
     "any_scale_block",  # takes FP8 weights whose blocks are not 128 by 128
     "initial_state",  # continues a sequence
@@ -53,9 +54,12 @@ BACKENDS: dict[str, dict[str, Backend]] = {
         "triton": Backend("pallas_kernels.triton.decode.step"),
         "mosaic": Backend("pallas_kernels.mosaic.decode.step"),
     },
-    "causal_conv1d": {"triton": Backend("pallas_kernels.triton.conv")},
+    "causal_conv1d": {
+        "triton": Backend("pallas_kernels.triton.conv"),
+        "mosaic": Backend("pallas_kernels.mosaic.conv", ("any_order", "initial_state")),
+    },
     "prompt_conv": {"mosaic": Backend("pallas_kernels.mosaic.conv")},
-    "rms_norm": {"triton": Backend("pallas_kernels.triton.norm")},
+    "rms_norm": {"triton": Backend("pallas_kernels.triton.norm"), "mosaic": Backend("pallas_kernels.mosaic.norm")},
     "selective_scan": {
         "triton": Backend("pallas_kernels.triton.selective.driver"),
         "mosaic": Backend("pallas_kernels.mosaic.selective.driver"),

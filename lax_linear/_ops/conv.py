@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 
 from lax_linear._ops import backends
 from lax_linear._ops.checks import accumulator_dtype, at_most, check_rank, check_shape, float_array
+from lax_linear._ops.conv_steps import plan_steps, taps_in_document
+from lax_linear._ops.decoding.run import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.packing import PACKING_AXES, inverse_order, permute_tokens
 from lax_linear._ops.refusal import spoiled
@@ -18,6 +20,8 @@ from lax_linear._ops.sharding.sequence import bad_packing, describe_tokens, scan
 from lax_linear._ops.sharding.shards import per_shard
 from lax_linear.pallas_kernels.conv import ConvOperands
 from lax_linear.pallas_kernels.packing import Packing
+
+LEAST_TOKENS = 64  # to go on from a state on a kernel; XLA fuses fewer with their neighbours
 
 
 def causal_conv1d(
@@ -42,8 +46,7 @@ def causal_conv1d(
         activation: None or "silu".
         initial_state: the W−1 inputs before `x`: [B,W−1,C], or [N,W−1,C] with `cu_seqlens`. Defaults to zeros.
         mask, segment_ids, cu_seqlens, sequence_axis, implementation: as in `linear_attention`. The window passes
-            over masked tokens and never reaches into another document. The kernels are for training: they take
-            no `initial_state` or `sequence_axis`.
+            over masked tokens and never reaches into another document.
 
     Returns:
         The output, with `x`'s shape and dtype, and the last W−1 inputs, in the dtype of `initial_state` or `x`.
@@ -69,13 +72,17 @@ def causal_conv1d(
     if initial_state is not None:
         state = float_array("initial_state", initial_state)
         check_shape("initial_state", state, {"B,W−1,C" if cu_seqlens is None else "N,W−1,C": shape})
-    name = _choose(x, weight, implementation, continues=state is not None or piece is not None)
+    continues = state is not None or piece is not None
+    name = _choose(x, weight, implementation, continues=continues)
     refused = bad_packing(sequence_axis, length, mask, cu_seqlens)
     weight = spoiled(weight, refused)
 
     def run(state: Array | None) -> tuple[Array, Array]:
-        options = {"activation": activation, "name": name, "has_gaps": mask is not None and not at_most(length, 1)}
-        y, state = _run((x, weight, bias, state, packing), **options)
+        options = {"activation": activation, "has_gaps": mask is not None and not at_most(length, 1)}
+        call = functools.partial(_run, name=name, **options)
+        if continues and implementation is None and backends.is_kernel(name):  # XLA's path has every derivative.
+            call = differentiable_as(functools.partial(_run, name="xla", **options), call)
+        y, state = call((x, weight, bias, state, packing))
         return y, spoiled(state, refused)
 
     if piece is None:
@@ -89,6 +96,8 @@ def causal_conv1d(
 
 def _choose(x: Array, weight: Array, requested: str | None, *, continues: bool) -> str:
     needs: backends.Needs = {"initial_state": "it takes no initial_state or sequence_axis"} if continues else {}
+    if continues and requested is None and at_most(x.shape[1], LEAST_TOKENS - 1):
+        requested = "xla"
     # Going on from a state is mostly inference, where XLA needs one pass as well: no reason to warn.
     return choose_implementation("causal_conv1d", requested, x, weight, needs=needs, warn=not continues)
 
@@ -117,6 +126,11 @@ def _on_one_device(
     name: str,
     has_gaps: bool,
 ) -> tuple[Array, Array]:
+    if x.size and backends.can("causal_conv1d", name, "any_order"):
+        steps = plan_steps(x, packing, 0 if state is None else state.shape[1])
+        inputs = steps.operands(x, weight.astype(jnp.float32), bias, state)
+        y = backends.kernels("causal_conv1d", name).convolve(inputs, activation == "silu")
+        return y, steps.final_state(inputs).astype(x.dtype if state is None else state.dtype)
     if state is None:
         state = jnp.zeros_like(x, shape=(packing.num_states(x.shape[0]), len(weight) - 1, x.shape[2]))
     if x.size == 0:
@@ -144,10 +158,7 @@ def _on_one_device(
 def _reach(x: Array, width: int, packing: Packing) -> Array:
     """[B,T]: how many of each token's taps fall on valid tokens of its document."""
     owners = jnp.zeros_like(x, jnp.int32, shape=x.shape[:2]) if packing.documents is None else packing.documents
-    owners = packing.keep_valid(owners + 1)
-    earlier = jnp.pad(owners, ((0, 0), (width - 1, 0)))
-    taps = ((earlier[:, j : j + x.shape[1]] == owners).astype(jnp.int32) for j in range(width))
-    return packing.keep_valid(functools.reduce(jnp.add, taps))
+    return taps_in_document(packing.keep_valid(owners + 1), width)
 
 
 def _token_by_token(x: Array, weight: Array, states: Array, packing: Packing) -> tuple[Array, Array]:

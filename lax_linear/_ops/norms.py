@@ -44,7 +44,7 @@ def gated_rms_norm(
         weight: [D], or None for ones.
         eps: added to the mean square.
         activation: "silu" or "sigmoid".
-        implementation: "reference" or "xla", or "triton" for a kernel in the backward pass. None picks
+        implementation: "reference" or "xla", or "mosaic" or "triton" for a kernel in the backward pass. None picks
             the fastest.
 
     Returns:

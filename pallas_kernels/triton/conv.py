@@ -15,12 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lax_linear.pallas_kernels.conv import ConvOperands
+from lax_linear.pallas_kernels.conv import MOST_TAPS, ConvOperands
 from lax_linear.pallas_kernels.target import Target
 from lax_linear.pallas_kernels.triton.backend import Ref, Schedule, iota, launch, load, store, tile_size, unavailable
 from lax_linear.pallas_kernels.triton.fast_math import fma, sigmoid
-
-MOST_TAPS = 8
 
 
 @dataclass(frozen=True)
@@ -158,7 +156,7 @@ def _backward(silu: bool, inputs: ConvOperands, dy: Array) -> tuple[ConvOperands
     )
     dx, sums = launch(kernel, (inputs, dy), results, name="causal_conv1d_backward", grid=grid, schedule=Schedule())
     sums = sums.sum((0, 1))
-    return (ConvOperands._make((dx, sums[:-1][::-1], sums[-1], None)),)
+    return (ConvOperands._make((dx, sums[:-1][::-1], sums[-1], None, None, None)),)
 
 
 def _silu_slope(z: Array) -> Array:

@@ -12,12 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lax_linear.pallas_kernels.norm import NormOperands
+from lax_linear.pallas_kernels.norm import MOST_CHANNELS, NormOperands, refusal, with_slope
 from lax_linear.pallas_kernels.target import Target
 from lax_linear.pallas_kernels.triton.backend import Ref, Schedule, iota, launch, load, store, tile_size, unavailable
 from lax_linear.pallas_kernels.triton.fast_math import sigmoid
-
-MOST_CHANNELS = 8192
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,7 @@ TUNING = Tuning()
 
 
 def unsupported(x: Array, target: Target) -> str | None:
-    if x.dtype == jnp.float64:
-        return "the kernel has no float64"
-    if jax.export.is_symbolic_dim(x.size) or not 0 < x.size < 2**31 * x.shape[-1]:
-        return f"x has the shape {list(x.shape)}"
-    return f"D = {x.shape[-1]} is above {MOST_CHANNELS}" if x.shape[-1] > MOST_CHANNELS else unavailable(target)
+    return refusal(x) or unavailable(target)
 
 
 def gradients(
@@ -59,7 +53,7 @@ def gradients(
             at, mask = (row, column[None]), exists if inside is None else exists & inside[None]
             x, gate, dy, onto = (None if ref is None else load(ref, at, mask).astype(jnp.float32) for ref in refs[:-1])
             assert x is not None and dy is not None
-            value, slope = (1.0, None) if gate is None else _activated(gate, activation)
+            value, slope = (1.0, None) if gate is None else with_slope(gate, sigmoid(gate), activation)
             d_normed = dy * value
             d_unit = d_normed * weight
             squares, along = (jnp.sum(x * a, 1, keepdims=True) * (1 / channels) for a in (x, d_unit))
@@ -82,10 +76,3 @@ def gradients(
     schedule = Schedule(warps=math.prod(tile) // TUNING.per_warp)
     d = launch(kernel, (*flat, inputs.weight), results, name="rms_norm_backward", grid=(programs,), schedule=schedule)
     return NormOperands(d.x.reshape(shape), None if d.gate is None else d.gate.reshape(shape), d.weight.sum(0))
-
-
-def _activated(gate: Array, activation: str | None) -> tuple[Array, Array]:
-    """The value and the slope."""
-    share = sigmoid(gate)
-    slope = share * (1 - share)
-    return (gate * share, share + gate * slope) if activation == "silu" else (share, slope)

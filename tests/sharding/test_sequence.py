@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from tests.decoding.problems import needs_mosaic
 from tests.linear.problems import make_inputs
 from tests.sharding.meshes import make_mesh, place, result_specs, run_compiled, traffic
 from tests.support import runs_kernel
@@ -64,18 +65,23 @@ def test_pieces_hold_the_bfloat16_bounds_with_rows_split_too():
 
 
 @pytest.mark.parametrize(
-    ("packing", "width"),
+    ("packing", "width", "implementation"),
     [
-        ("masked_segments", 9),
-        ("cu_seqlens", 4),
-        *(pytest.param(*case, marks=slow) for case in [("whole", 9), ("segments", 4)]),
+        ("masked_segments", 9, "xla"),
+        ("cu_seqlens", 4, "xla"),
+        *(pytest.param(*case, "xla", marks=slow) for case in [("whole", 9), ("segments", 4)]),
+        *(
+            pytest.param(*case, "mosaic", marks=[exhaustive, needs_mosaic])
+            for case in [("masked_segments", 8), ("cu_seqlens", 4)]
+        ),
     ],
 )
-def test_the_convolution_in_pieces_matches_the_whole(packing, width):
+def test_the_convolution_in_pieces_matches_the_whole(packing, width, implementation):
     """A width of 9 reaches past the 6 tokens of a neighbour."""
     batch, states = (1, 4) if packing == "cu_seqlens" else (4, 4)
     arrays = {"x": normal(batch, 24, 8), "weight": normal(width, 8), "initial_state": normal(states, width - 1, 8)}
-    check(OPS["conv"]._replace(arrays=arrays | PACKINGS[packing], axes=OPS["conv"].axes | {"cu_seqlens": ""}), "xla")
+    op = OPS["conv"]._replace(arrays=arrays | PACKINGS[packing], axes=OPS["conv"].axes | {"cu_seqlens": ""})
+    check(op, implementation)
 
 
 def test_a_convolution_of_width_one_sends_nothing():

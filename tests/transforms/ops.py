@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import lax_linear as ll
+from lax_linear.pallas_kernels.compat import MOSAIC_SUPPORTED
 from tests.linear.problems import make_inputs, with_read_key
 from tests.support import BOUNDS, assert_close
 
@@ -92,7 +93,14 @@ OPS = {
     "gdn": linear("raw_scalar", True),
     "kda": linear("raw_channel", True),
     "decode": _decode(),
-    "conv": _op(ll.causal_conv1d, x=_CHANNELS, weight=(".h", 4, 8), bias=("h", 8), initial_state=("b.h", 2, 3, 8)),
+    "conv": _op(
+        ll.causal_conv1d,
+        ("reference", "xla", *["mosaic"] * MOSAIC_SUPPORTED),
+        x=_CHANNELS,
+        weight=(".h", 4, 8),
+        bias=("h", 8),
+        initial_state=("b.h", 2, 3, 8),
+    ),
     "stateless_conv": _op(
         functools.partial(ll.causal_conv1d, activation="silu"),
         _WITH_KERNEL,

@@ -12,6 +12,7 @@ from lax_linear.pallas_kernels.mosaic.threads.arithmetic import (
     exp,
     exp2,
     fma,
+    fma_where,
     fold,
     from_lane,
     instruction,
@@ -28,8 +29,8 @@ from lax_linear.pallas_kernels.mosaic.threads.memory import Packed, Span, atomic
 from lax_linear.pallas_kernels.mosaic.threads.registers import pick, rearranged, spread, stack, unstack
 
 __all__ = [
-    "WARP", "Packed", "Span", "across_lanes", "atomic_add", "dot", "exp", "exp2", "fetch", "fma", "fold", "from_lane",
-    "full", "instruction", "keep_order", "launch", "load", "log2", "pick", "prefetch", "product", "rearranged",
-    "reciprocal", "rough_tanh", "rsqrt", "sigmoid", "spread", "stack", "store", "swap_lanes", "synchronize",
-    "thread_index", "unstack",
+    "WARP", "Packed", "Span", "across_lanes", "atomic_add", "dot", "exp", "exp2", "fetch", "fma", "fma_where", "fold",
+    "from_lane", "full", "instruction", "keep_order", "launch", "load", "log2", "pick", "prefetch", "product",
+    "rearranged", "reciprocal", "rough_tanh", "rsqrt", "sigmoid", "spread", "stack", "store", "swap_lanes",
+    "synchronize", "thread_index", "unstack",
 ]  # fmt: skip

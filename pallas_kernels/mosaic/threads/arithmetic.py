@@ -36,6 +36,13 @@ rsqrt = instruction("rsqrt.approx.ftz", lax.rsqrt)
 rough_tanh = instruction("tanh.approx", jnp.tanh)  # good to 11 bits: for 16-bit inputs only
 
 
+def fma_where(mask: Array, a: Array, b: Array, c: Array) -> Array:
+    """`a·b + c` where `mask` holds and `c` elsewhere, in one instruction."""
+    if interpreted():
+        return jnp.where(mask, a * b + c, c)
+    return _each("mov.f32 $0, $3; @$4 fma.rn.f32 $0, $1, $2, $0;", a, b, c, mask)
+
+
 def exp(x: Array) -> Array:
     return exp2(x * LOG2_E)
 
