@@ -70,7 +70,7 @@ def decode(
         write_slots: [N], where the final states go; defaults to `slots`. Or [N,longest sequence]: the state after
             token t of sequence n goes to `write_slots[n,t]`.
         state_layout: "kv", or "vk" for a pool of shape [slots,HV,V,K].
-        implementation: "reference", "xla" or "triton"; None picks the fastest.
+        implementation: "reference", "xla", "triton" or "mosaic"; None picks the fastest.
 
     Returns:
         The output, with `v`'s shape and dtype, and the pool.
