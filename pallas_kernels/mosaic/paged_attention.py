@@ -1,7 +1,7 @@
 """Softmax attention over keys and values in a pool of pages (Kwon et al., 2023, arXiv:2309.06180).
 
-A block takes 64 rows, which are the tokens of a tile by the query heads of one group, and so reads a page once for all
-of them. It walks the pages with an online softmax:
+A warpgroup takes 64 rows, which are the tokens of a tile by the query heads of one group, and so reads a page once for
+all of them. For a prompt, two warpgroups share a block's pages. Each walks them with an online softmax:
 
     S = scale·q kᵀ;  m' = max(m, max S);  P = e^(S − m');  l' = l·e^(m − m') + Σ P;  O' = O·e^(m − m') + P v
 
@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.attention import NEVER
-from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, unavailable
+from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, unavailable, warpgroup
 from lax_linear.pallas_kernels.mosaic.tiles import fragments
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, end_group, start_copy, wait_for_copies, write_tile
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, narrow, per_row
@@ -41,6 +41,7 @@ class Tuning:
     most_splits: int = 32
     least_pages: int = 2  # of a split
     wide_page: int = 6  # tiles. From here on a multiprocessor holds one block, which then copies further ahead
+    paired_page: int = 6  # tiles. From here on one warpgroup would wait for the L2 cache
 
 
 TUNING = Tuning()
@@ -52,25 +53,47 @@ class _Inputs(NamedTuple):
     v: Array  # [pages·64,Hkv·V]
     tables: Array  # [N,P]
     positions: Array  # [N,row tiles,64]
-    ends: Array  # [N,row tiles]: the last position plus one
-    skipped: Array  # [N,row tiles]: the pages between the sinks and the window
+    ends: Array  # [N,blocks of rows]: the last position plus one
+    skipped: Array  # [N,blocks of rows]: the pages between the sinks and the window
 
 
 @dataclass(frozen=True)
 class _Plan:
     options: PagedOptions
-    grid: tuple[int, int, int, int]  # N, Hkv, row tiles, splits
+    shape: tuple[int, int, int, int]  # N, Hkv, row tiles, splits
     rows: int  # of a row tile that are copied
     key_tiles: int
     value_tiles: int
 
     @property
+    def warpgroups(self) -> int:
+        wide = self.key_tiles + self.value_tiles >= TUNING.paired_page
+        return 2 if on_hopper() and wide and self.shape[2] % 2 == 0 else 1
+
+    @property
+    def own_tiles(self) -> int:
+        """A warpgroup's queries, and in the end its output."""
+        return max(self.key_tiles, self.value_tiles)
+
+    @property
     def stages(self) -> int:
         page = self.key_tiles + self.value_tiles
-        room = (current_target().shared_memory - _REDUCTION_BYTES) // _TILE_BYTES - max(
-            self.key_tiles, self.value_tiles
-        )
+        room = (current_target().shared_memory - _REDUCTION_BYTES) // _TILE_BYTES - self.warpgroups * self.own_tiles
         return min(3 if page >= TUNING.wide_page else 2, room // page)
+
+    def shared(self) -> dict[str, Any]:
+        shared: dict[str, Any] = {"q": TileArray((self.warpgroups, self.own_tiles))}
+        for name, tiles in (("k", self.key_tiles), ("v", self.value_tiles)):
+            shared[name] = TileArray((self.stages, tiles))
+            if on_hopper():
+                shared[f"{name}_ready"] = plgpu.Barrier(num_arrivals=tiles, num_barriers=self.stages)
+            if self.warpgroups > 1:
+                shared[f"{name}_read"] = plgpu.Barrier(num_barriers=self.stages)
+        if on_hopper():
+            shared["q_ready"] = plgpu.Barrier(num_arrivals=self.key_tiles, num_barriers=self.warpgroups)
+        if self.warpgroups > 1:
+            shared |= {"cleared": plgpu.Barrier(), "finished": plgpu.Barrier(num_arrivals=2)}
+        return shared
 
 
 def unsupported(x: PagedOperands, target: Target) -> str | None:
@@ -99,29 +122,22 @@ def attend(x: PagedOperands, options: PagedOptions) -> Array:
     q = q.reshape(tiles, tokens, key_heads, group, key_dim).swapaxes(1, 2).reshape(tiles, key_heads, used, key_dim)
     q = jnp.pad(q, ((0, 0), (0, 0), (0, row_tiles * rows - used), (0, 0))).reshape(-1, key_dim)
     positions = jnp.pad(x.positions.repeat(group, 1), ((0, 0), (0, row_tiles * TILE - used)), constant_values=-1)
-    positions = positions.reshape(tiles, row_tiles, TILE)
+    positions = positions.reshape(tiles, -1, plan.warpgroups * TILE)
     ends = positions.max(2) + 1
     oldest = jnp.minimum(jnp.where(positions < 0, NEVER, positions).min(2), ends) + 1 - (options.window or NEVER)
     skipped = jnp.maximum(oldest // TILE - _sink_pages(options), 0)
     k, v = (a.reshape(-1, key_heads * a.shape[3]) for a in (k, v))
 
-    shared: dict[str, Any] = {
-        "q": TileArray((max(plan.key_tiles, plan.value_tiles),)),  # and in the end the output
-        "k": TileArray((plan.stages, plan.key_tiles)),
-        "v": TileArray((plan.stages, plan.value_tiles)),
-    }
-    if on_hopper():
-        shared["q_ready"] = plgpu.Barrier(num_arrivals=plan.key_tiles)
-        shared["k_ready"] = plgpu.Barrier(num_arrivals=plan.key_tiles, num_barriers=plan.stages)
-        shared["v_ready"] = plgpu.Barrier(num_arrivals=plan.value_tiles, num_barriers=plan.stages)
     outputs = (
-        jax.ShapeDtypeStruct((math.prod(plan.grid) * rows, value_dim), v.dtype),
-        jax.ShapeDtypeStruct((*plan.grid, TILE), jnp.float32),
+        jax.ShapeDtypeStruct((math.prod(plan.shape) * rows, value_dim), v.dtype),
+        jax.ShapeDtypeStruct((*plan.shape, TILE), jnp.float32),
     )
-    inputs = _Inputs(q, k, v, x.tables, positions, ends, skipped)
-    kernel = functools.partial(_kernel, plan)
-    o, log_weights = launch(kernel, inputs, outputs, shared, name="paged_attention", grid=plan.grid)
-    o = _joined(o.reshape(*plan.grid, rows, value_dim), log_weights[..., :rows, None])
+    inputs = _Inputs(q, k, v, x.tables, positions.reshape(tiles, row_tiles, TILE), ends, skipped)
+    kernel, grid = functools.partial(_kernel, plan), (tiles, key_heads, row_tiles // plan.warpgroups, splits)
+    o, log_weights = launch(
+        kernel, inputs, outputs, plan.shared(), name="paged_attention", grid=grid, warpgroups=plan.warpgroups
+    )
+    o = _joined(o.reshape(*plan.shape, rows, value_dim), log_weights[..., :rows, None])
     o = o.reshape(tiles, key_heads, -1, value_dim)[:, :, :used].reshape(tiles, key_heads, tokens, group, value_dim)
     return o.swapaxes(1, 2).reshape(tiles, tokens, heads, value_dim)
 
@@ -138,10 +154,13 @@ def _joined(o: Array, log_weights: Array) -> Array:
     return (total / jnp.maximum(weights.sum(3), 1.0)).astype(o.dtype)
 
 
-def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNamespace, *place: Array) -> None:
-    (tile, head, row_tile, split), (o, log_weights) = place, outputs
-    (_, key_heads, row_tiles, splits), tma = plan.grid, on_hopper()
-    end, skipped = x.ends[tile, row_tile], x.skipped[tile, row_tile]
+def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNamespace, *indices: Array) -> None:
+    (tile, head, block, split), (o, log_weights) = indices, outputs
+    (tiles, key_heads, row_tiles, splits), tma, paired = plan.shape, on_hopper(), plan.warpgroups > 1
+    tile = tiles - 1 - tile if paired else tile  # a prompt's longest walks start first
+    own = warpgroup() if paired else 0
+    row_tile, q = block * plan.warpgroups + own, shared.q[own]
+    place, end, skipped = (tile, head, row_tile, split), x.ends[tile, block], x.skipped[tile, block]
     steps = _ceiling(end, TILE) - skipped
     span = jnp.maximum(_ceiling(steps, splits), TUNING.least_pages)
     count, item = jnp.minimum(steps - split * span, span), (tile * key_heads + head) * row_tiles + row_tile
@@ -154,7 +173,7 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
     def copy(name: str, step: Array, page: Array) -> None:
         slot, tiles = lax.rem(step, jnp.int32(plan.stages)), plan.key_tiles if name == "k" else plan.value_tiles
 
-        @pl.when(step < count)
+        @pl.when((step < count) & (own == plan.warpgroups - 1))
         def _start() -> None:
             for n in range(tiles):
                 source = Window(getattr(x, name), page * TILE, (head * tiles + n) * TILE)
@@ -167,6 +186,16 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         if not tma:
             end_group()
 
+    def hand_over(barrier: Ref) -> None:
+        """The second warpgroup waits here for the first."""
+        lax.cond(own == 0, lambda: plgpu.barrier_arrive(barrier), lambda: plgpu.barrier_wait(barrier))
+
+    def replace(name: str, step: Array, slot: Array, page: Array) -> None:
+        commit()  # every warp has read the slot before the copy overwrites it
+        if paired:  # the second one copies, so the first runs ahead and its products overlap the other's softmax
+            hand_over(getattr(shared, f"{name}_read").at[slot])
+        copy(name, step + plan.stages, page)
+
     def wait(name: str, slot: Array) -> None:
         """Keys and values take turns, so without TMA the oldest group of copies is always the one that is due."""
         if tma:
@@ -178,9 +207,8 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         (largest, total, weighted), slot = sums, lax.rem(step, jnp.int32(plan.stages))
         first, upcoming = page_number(step) * TILE, x.tables[tile, page_number(step + plan.stages)]
         wait("k", slot)
-        scores = matmul(*((shared.q[n], shared.k[slot, n].T) for n in range(plan.key_tiles)))
-        commit()  # every warp has read the keys before the copy overwrites them
-        copy("k", step + plan.stages, upcoming)
+        scores = matmul(*((q[n], shared.k[slot, n].T) for n in range(plan.key_tiles)))
+        replace("k", step, slot, upcoming)
 
         scores = _masked(plan.options, scores, positions, first)
         new_largest = jnp.maximum(largest, scores.max(1))
@@ -193,12 +221,16 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
 
         @pl.when(first + TILE > end)
         def _clear_what_the_last_owner_left() -> None:  # a weight of 0 would not stop NaN
-            for part in values:
-                publish((part, keep(fragments.rows() < end - first, part.load())))
+            @pl.when(own == 0)
+            def _clear() -> None:
+                for part in values:
+                    publish((part, keep(fragments.rows() < end - first, part.load())))
+
+            if paired:
+                hand_over(shared.cleared)
 
         weighted = results([AsyncMatmul((weights, v), onto=part) for v, part in zip(values, weighted, strict=True)])
-        commit()
-        copy("v", step + plan.stages, upcoming)
+        replace("v", step, slot, upcoming)
         return new_largest, total, weighted
 
     def rows_of(ref: Ref, index: Array, n: int) -> Window:
@@ -214,29 +246,32 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         for n in range(plan.key_tiles):
             if tma:
                 plgpu.copy_gmem_to_smem(
-                    _slice(rows_of(x.q, item, n)), shared.q[n].plain.at[: plan.rows], shared.q_ready
+                    _slice(rows_of(x.q, item, n)), q[n].plain.at[: plan.rows], shared.q_ready.at[own]
                 )
             else:
-                start_copy(rows_of(x.q, item, n), shared.q[n])  # in one group with the first keys
+                start_copy(rows_of(x.q, item, n), q[n])  # in one group with the first keys
         steps = list(map(jnp.int32, range(plan.stages)))
         for step, page in [(step, x.tables[tile, page_number(step)]) for step in steps]:
             copy("k", step, page)
             copy("v", step, page)
         positions = fragments.load_per_row(x.positions.at[tile, row_tile])
         if tma:
-            plgpu.barrier_wait(shared.q_ready)
+            plgpu.barrier_wait(shared.q_ready.at[own])
         empty = fragments.row_zeros() - 1e30, fragments.row_zeros(), [fragments.zeros()] * plan.value_tiles
         largest, total, weighted = repeat(0, count, functools.partial(add_page, positions), empty)
         log_weights[place] = largest + jnp.log2(total)
         share = 1 / total
         for n, part in enumerate(weighted):
             if tma:
-                publish((shared.q[n], part * per_row(share)))
-                plgpu.copy_smem_to_gmem(shared.q[n].plain.at[: plan.rows], _slice(rows_of(o, item * splits + split, n)))
+                publish((q[n], part * per_row(share)))
+                plgpu.copy_smem_to_gmem(q[n].plain.at[: plan.rows], _slice(rows_of(o, item * splits + split, n)))
             else:
-                write_tile(rows_of(o, item * splits + split, n), shared.q[n], part * per_row(share))
+                write_tile(rows_of(o, item * splits + split, n), q[n], part * per_row(share))
         if tma:
             plgpu.wait_smem_to_gmem(0)
+        if paired:  # a warpgroup that exits early can fault the other
+            plgpu.barrier_arrive(shared.finished)
+            plgpu.barrier_wait(shared.finished)
 
 
 def _slice(window: Window) -> Ref:

@@ -45,6 +45,7 @@ def test_plain_jax(implementation, packed, options):
         pytest.param([(0, 3), (270, 310)], (2, 1), (64, 128), 48, WINDOW, id="packed-window", marks=EXHAUSTIVE),
         pytest.param([(63, 64), (64, 65), (0, 1)], (12, 2), (256, 256), None, {}, id="wide", marks=EXHAUSTIVE),
         pytest.param([(500, 570), (0, 5)], (2, 2), (192, 128), 80, {}, id="long-packed", marks=EXHAUSTIVE),
+        pytest.param([(400, 440), (0, 5)], (2, 1), (192, 192), 64, {}, id="two-warpgroups", marks=EXHAUSTIVE),
         pytest.param([(0, 1)], (1, 1), (64, 64), None, {}, id="one-tile", marks=EXHAUSTIVE),
     ],
 )
