@@ -97,13 +97,16 @@ def test_a_run_records_what_passed_drops_what_failed_and_keeps_the_rest(tmp_path
     ("recorded", "complaint"),
     [
         ({"1": "renamed"}, None),
-        ({"2": "backward"}, "add-norm: backward differs from what ran on H100 under JAX 0.11.2"),
-        ({"1": "backward", "2": "forward"}, "add-norm: forward ran on H100 under JAX 0.11.2 and is no longer launched"),
-        (None, "add-norm: backward has no run on record"),
+        ({"2": "backward"}, "flash-packed: backward differs from what ran on H100 under JAX 0.11.2"),
+        (
+            {"1": "backward", "2": "forward"},
+            "flash-packed: forward ran on H100 under JAX 0.11.2 and is no longer launched",
+        ),
+        (None, "flash-packed: backward has no run on record"),
     ],
 )
 def test_the_command_lists_the_kernels_that_differ(recorded, complaint, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu_record, "case_kernels", lambda _: {"1": "backward"})
-    (path := tmp_path / "record.json").write_text(json.dumps({"add-norm": entry(recorded)} if recorded else {}))
-    assert gpu_record.main(["add-norm", "--record", str(path)]) == (complaint is not None)
+    (path := tmp_path / "record.json").write_text(json.dumps({"flash-packed": entry(recorded)} if recorded else {}))
+    assert gpu_record.main(["flash-packed", "--record", str(path)]) == (complaint is not None)
     assert capsys.readouterr().out.startswith(complaint or "1 of 1 cases match")
