@@ -36,7 +36,7 @@ class Backend(NamedTuple):
 
 _FLASH = Backend("pallas_kernels.triton.flash.driver", ("any_visibility", "softcap"))
 _MOSAIC_FLASH = _FLASH._replace(module="pallas_kernels.mosaic.flash.driver")
-_ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "triton": _FLASH, "mosaic": _MOSAIC_FLASH}
+_ATTENTION = {"cudnn": Backend("_ops.softmax.cudnn"), "mosaic": _MOSAIC_FLASH, "triton": _FLASH}
 
 # Fastest first.
 BACKENDS: dict[str, dict[str, Backend]] = {
@@ -47,22 +47,22 @@ BACKENDS: dict[str, dict[str, Backend]] = {
         "triton": Backend("pallas_kernels.triton.linear.driver"),
     },
     "decode": {
-        "triton": Backend("pallas_kernels.triton.decode.tokens"),
         "mosaic": Backend("pallas_kernels.mosaic.decode.tokens", ("read_key",)),
+        "triton": Backend("pallas_kernels.triton.decode.tokens"),
     },
     "decode_step": {
-        "triton": Backend("pallas_kernels.triton.decode.step"),
         "mosaic": Backend("pallas_kernels.mosaic.decode.step"),
+        "triton": Backend("pallas_kernels.triton.decode.step"),
     },
     "causal_conv1d": {
-        "triton": Backend("pallas_kernels.triton.conv"),
         "mosaic": Backend("pallas_kernels.mosaic.conv", ("any_order", "initial_state")),
+        "triton": Backend("pallas_kernels.triton.conv"),
     },
     "prompt_conv": {"mosaic": Backend("pallas_kernels.mosaic.conv")},
-    "rms_norm": {"triton": Backend("pallas_kernels.triton.norm"), "mosaic": Backend("pallas_kernels.mosaic.norm")},
+    "rms_norm": {"mosaic": Backend("pallas_kernels.mosaic.norm"), "triton": Backend("pallas_kernels.triton.norm")},
     "selective_scan": {
-        "triton": Backend("pallas_kernels.triton.selective.driver"),
         "mosaic": Backend("pallas_kernels.mosaic.selective.driver"),
+        "triton": Backend("pallas_kernels.triton.selective.driver"),
     },
     "softmax_attention": _ATTENTION,
     "latent_attention": _ATTENTION,

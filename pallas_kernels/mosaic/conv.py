@@ -9,7 +9,7 @@ A thread walks a run of steps with a few channels. It keeps the last inputs in r
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -30,13 +30,12 @@ THREADS = 128
 class Tuning:
     channels: int = 4  # of a thread
     batch: int = 8  # steps that are loaded together
-    blocks: int = 2112  # to aim for
+    blocks: int = 8448  # to aim for
     least_run: int = 64
-    ahead: bool = True
-    distance: int = 0
+    ahead: bool = False  # whether a batch is loaded while the one before it is used
 
 
-FORWARD, BACKWARD = Tuning(blocks=8448), Tuning()
+FORWARD, BACKWARD = Tuning(), Tuning(blocks=528, ahead=True)
 
 
 def unsupported(x: Array, weight: Array, target: Target) -> str | None:
@@ -63,7 +62,7 @@ def _plan(inputs: ConvOperands, columns: range, tuning: Tuning) -> _Plan:
     across = pl.cdiv(len(columns), channels * THREADS)
     run = max(tuning.least_run, pl.cdiv(steps, max(1, tuning.blocks // (rows * across))))
     run = pl.cdiv(min(run, steps), tuning.batch) * tuning.batch
-    return _Plan((rows, pl.cdiv(steps, run), across), run, Tuning(**vars(tuning) | {"channels": channels}), columns)
+    return _Plan((rows, pl.cdiv(steps, run), across), run, replace(tuning, channels=channels), columns)
 
 
 class _Batch(NamedTuple):
@@ -147,9 +146,6 @@ class _Walk:
         def turn(index: Array, both: tuple[Any, _Batch]) -> tuple[Any, Any]:
             first = start + index * size
             upcoming = self._fetch(arrays, first + size * tuning.ahead, size, stop)
-            if tuning.distance and self.refs.order is None:
-                for a in arrays:
-                    threads.prefetch(a, (self.row, self._span(first + tuning.distance, size, stop), self.inputs))
             threads.keep_order()
             if not tuning.ahead:
                 return functools.reduce(body, self._steps(upcoming, first), both[0]), None

@@ -1,4 +1,4 @@
-"""RMSNorm (Zhang and Sennrich, arXiv:1910.07467) on any GPU, in one pass over memory.
+"""The gradients of RMSNorm (Zhang and Sennrich, arXiv:1910.07467) on any GPU, in one pass over memory.
 
     r = (mean(x²) + eps)^−½,  unit = r·x,  y = unit·weight·activation(gate)
     d_unit = dy·activation(gate)·weight,  dx = r·(d_unit − unit·mean(unit·d_unit))
@@ -31,8 +31,7 @@ _WARPGROUP, _MOST_THREADS = 128, 512
 class Tuning:
     vector: int = 8  # neighbouring channels of a thread
     vectors: int = 2  # of a thread, in one tile
-    warpgroups: int = 1056  # in all blocks, each of which writes partial sums for the weight
-    ahead: bool = True
+    warpgroups: int = 396  # in all blocks, each of which writes partial sums for the weight
 
 
 TUNING = Tuning()
@@ -93,14 +92,13 @@ class _Tiling:
             return [None if a is None else threads.fetch(a, place, cache=".nc") for a in arrays]
 
         def step(turn: Array, both: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-            upcoming = fetch(turn + 1) if TUNING.ahead else None
-            current = both[1] if TUNING.ahead else fetch(turn)
+            upcoming = fetch(turn + 1)
             threads.keep_order()
-            values = (a and a.value for a in current)
+            values = (a and a.value for a in both[1])
             return body(turn, self.place(block + turn * self.blocks), both[0], *values), upcoming
 
         turns = lax.div(self.tiles - block + (self.blocks - 1), jnp.int32(self.blocks))
-        return lax.fori_loop(jnp.int32(0), turns, step, (carry, fetch(jnp.int32(0)) if TUNING.ahead else None))[0]
+        return lax.fori_loop(jnp.int32(0), turns, step, (carry, fetch(jnp.int32(0))))[0]
 
     def launch(self, kernel: Callable[..., None], arrays: Any, weight: Array, results: Any, name: str) -> Any:
         flat = jax.tree.map(lambda a: a.reshape(self.rows, self.channels), arrays)
@@ -110,24 +108,6 @@ class _Tiling:
 
     def like(self, a: Array | None) -> Any:
         return None if a is None else jax.ShapeDtypeStruct((self.rows, self.channels), a.dtype)
-
-
-def normalized(inputs: NormOperands, *, eps: float, activation: str | None) -> Array:
-    tiling = _Tiling(inputs.x)
-
-    def kernel(refs: tuple[Any, Ref], out: Ref, shared: SimpleNamespace, block: Array) -> None:
-        weight = threads.load(refs[1], (tiling.columns(),))
-
-        def step(turn: Array, place: tuple[Span, Span], _: None, x: Array, gate: Any) -> None:
-            (squares,) = tiling.means(shared, turn, x * x)
-            y = threads.product(x * tiling.spread(threads.rsqrt(squares + eps)), weight)
-            threads.store(out, place, y if gate is None else y * _activated(gate, activation)[0])
-
-        tiling.fold(refs[0], block, step)
-
-    return tiling.launch(kernel, inputs[:2], inputs.weight, tiling.like(inputs.x), "rms_norm_forward").reshape(
-        inputs.x.shape
-    )
 
 
 def gradients(

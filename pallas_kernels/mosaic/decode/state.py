@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels.decoding import Held
 from lax_linear.pallas_kernels.mosaic import threads
-from lax_linear.pallas_kernels.mosaic.decode import tuning
 from lax_linear.pallas_kernels.mosaic.launch import Ref
 from lax_linear.pallas_kernels.mosaic.threads import WARP, Span
 from lax_linear.pallas_kernels.operands import L2NORM_EPS
@@ -89,7 +88,7 @@ class StateTile(NamedTuple):
     transposed: bool = False
 
     def read(self, pool: Ref, slot: Array, mask: Array | None = None) -> Array:
-        state = threads.load(pool, self._place(slot), mask, cache=tuning.TUNING.state_reads)
+        state = threads.load(pool, self._place(slot), mask)
         return self._turned(_reshaped(state, *self._in_pool(self.keys.runs * self.keys.width, self.values.width)))
 
     def prefetch(self, pool: Ref, slot: Array) -> None:
@@ -97,7 +96,7 @@ class StateTile(NamedTuple):
 
     def write(self, pool: Ref, slot: Array, state: Array) -> None:
         shape = sum(self._in_pool((self.keys.runs, self.keys.width), (1, self.values.width)), ())
-        threads.store(pool, self._place(slot), _reshaped(self._turned(state), *shape), cache=tuning.TUNING.state_writes)
+        threads.store(pool, self._place(slot), _reshaped(self._turned(state), *shape))
 
     def with_held(self, state: Array, held: Held, row: Array, count: Array) -> Array:
         """The state with the first `count` held updates folded in, for a count above 0."""

@@ -19,9 +19,7 @@ class Tuning:
     thread_keys: int = 16  # `tokens`: the most key channels of a state that a thread holds, by four value channels
     few_blocks: int = 132  # up to so many, a step's time is that of one block; beyond, that of the bytes
     few: Schedule = Schedule(warps=8, loaded_rows=16, requested_rows=16, reads_unfilled=True)
-    many: Schedule = Schedule(warps=4, loaded_rows=8, requested_rows=32, reads_unfilled=False)
-    state_reads: str = ""  # PTX's cache hints
-    state_writes: str = ""
+    many: Schedule = Schedule(warps=4, loaded_rows=32, requested_rows=32, reads_unfilled=False)
 
 
 TUNING = Tuning()

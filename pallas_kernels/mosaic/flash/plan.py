@@ -35,7 +35,6 @@ class Tuning(Splitting):
     forward: Schedule = Schedule(2, 4)
     query_gradients: Schedule = Schedule(2, 4)
     key_gradients: Schedule = Schedule(2, 4)
-    tma: bool = True
 
 
 TUNING = Tuning()
@@ -92,7 +91,7 @@ class Plan:
 
     @property
     def tma(self) -> bool:
-        return self.whole and not before_hopper() and TUNING.tma
+        return self.whole and not before_hopper()
 
     @property
     def kept(self) -> int:

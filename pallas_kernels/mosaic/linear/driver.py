@@ -58,8 +58,6 @@ def unsupported(x: Operands, target: Target) -> str | None:
 
 
 def slower(x: Operands, target: Target) -> str | None:
-    if not on_hopper(target):
-        return "its kernels for GPUs without wgmma have not been timed"
     if any(padded_size(a.shape[3]) != a.shape[3] for a in (x.q, x.v)):
         return "it would pad the heads"
     return None

@@ -34,6 +34,7 @@ from lax_linear.pallas_kernels.mosaic.linear.gate import (
     write_scalars,
 )
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
+from lax_linear.pallas_kernels.mosaic.linear.state import value_blocks
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
 from lax_linear.pallas_kernels.mosaic.linear.varlen import (
     ChunkWindow,
@@ -100,6 +101,11 @@ def intra_shapes(plan: Plan) -> IntraChunk:
     return IntraChunk(norms, plan.temporary(2) if plan.delta else None, plan.temporary())
 
 
+def _inverts_ahead(plan: Plan) -> bool:
+    """Whether a few long scans would each make every inverse again, while most of the GPU had nothing to do."""
+    return plan.delta and plan.pieces == 1 and value_blocks(plan) > plan.value_parts
+
+
 def fwd_intra(
     plan: Plan, x: TokenKeys, gate: ChannelGate | None, scalars: TokenScalars, varlen: VarlenTables
 ) -> IntraChunk:
@@ -117,7 +123,7 @@ def fwd_intra(
             value_key=keys if plan.value_key else None,
             value_pairs=plan.temporary(2) if plan.value_key else None,
         )
-    elif not plan.large_k and not plan.streamed:
+    elif not plan.large_k and not plan.streamed and not _inverts_ahead(plan):
         # The scan makes q·k as it goes, and the rest too unless several scans need it.
         outputs = outputs._replace(qk=None)
         if plan.pieces == 1 or not any(outputs):
@@ -239,10 +245,11 @@ def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace,
         if gate is not None:
             kk = _channel_scores(factors, keys, gate, valid, out, shared, window, head)
         else:
-            qk, kk = None if out.qk is None else keys.start_pairs(Q), keys.start_pairs(K) if plan.delta else None
+            qk = None if out.qk is None else keys.start_pairs(Q)
+            early = keys.start_pairs(K) if plan.delta and not plan.streamed else None  # only wgmma runs ahead
             if qk is not None:
                 _write_qk(scalar_scores(qk, factors, Q), shared, given(out.qk).at[here])
-            kk = kk and scalar_scores(kk, factors, K)
+            kk = scalar_scores(early or keys.start_pairs(K), factors, K) if plan.delta else None
         if plan.delta:
             _write_inverse(inverse(kk, factors, shared.fine), shared, given(out.inverse).at[here])
         wait_for_stores()

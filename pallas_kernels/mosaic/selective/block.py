@@ -17,17 +17,14 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels.decay import LOG2_E
 from lax_linear.pallas_kernels.mosaic import threads
-from lax_linear.pallas_kernels.mosaic.launch import Ref, interpreted
+from lax_linear.pallas_kernels.mosaic.launch import Ref
 from lax_linear.pallas_kernels.mosaic.threads import Span, fma, pick, product, spread, stack, unstack
-from lax_linear.pallas_kernels.mosaic.threads.block import emit, mgpu
 from lax_linear.pallas_kernels.records import shaped
 from lax_linear.pallas_kernels.selective.driver import softplus_and_slope
 from lax_linear.pallas_kernels.selective.runs import CHANNELS, MOST_STATES, Cutting, Runs
-from lax_linear.pallas_kernels.target import current_target
 
 GROUP, PAIRS = 8, 4  # tokens, and pairs of them
 ALL = slice(None)
-_RESERVED_BYTES = 8192  # by Mosaic, and for alignment
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,6 @@ class Tuning(Cutting):
     chunk: int = 16
     programs: int = 396  # three for each multiprocessor of an H100
     most_pieces: int = 32
-    # A launch of so many warpgroups leaves each thread 168 registers, so that all three are resident at once.
-    backward_warpgroups: int = 3
     narrow_sums: bool = True  # the terms of db and dc cross threads in bfloat16 if x has that type
 
 
@@ -114,15 +109,12 @@ class Pair(NamedTuple):
 class Block:
     """One run of one block of channels, inside a kernel. Each warpgroup of a launch has its own."""
 
-    def __init__(self, inputs: Inputs, shared: SimpleNamespace, softplus: bool, run: Array, index: Array) -> None:
-        warpgroups = shared.starts.shape[0]
-        self.own = threads.thread_index() >> 7 if warpgroups > 1 else 0
-        self.inputs, self.shared, self.softplus, block = inputs, shared, softplus, index * warpgroups + self.own
-        self.block = Span(block, (), (), inputs.grid[1] if inputs.grid[1] % warpgroups else None)
+    def __init__(self, inputs: Inputs, shared: SimpleNamespace, softplus: bool, run: Array, block: Array) -> None:
+        self.inputs, self.shared, self.softplus, self.block = inputs, shared, softplus, block
         self.row, self.start, self.stop, self.slot = (column[run] for column in inputs.runs)
         self.groups = TUNING.chunk // GROUP
         self.chunks = lax.div(self.stop - self.start + (TUNING.chunk - 1), jnp.int32(TUNING.chunk))
-        self.thread = thread = threads.thread_index() & 127
+        self.thread = thread = threads.thread_index()
         self.warp, self.lane = thread >> 5, thread & 31
         channels, self.size = inputs.a.shape
         # A vector load costs half if lanes 1 or 2 apart read the same, so each of those bits selects only one side.
@@ -162,21 +154,21 @@ class Block:
         for name, value in {"delta": delta, "drive": delta * x, "dy": dy, "b": b, "c": c}.items():
             if value is not None:
                 place = self.lane if name in "bc" else Span(2 * self.lane, 2)
-                threads.store(getattr(self.shared, name), (self.own, pairs, place), value)
+                threads.store(getattr(self.shared, name), (pairs, place), value)
         if starts is not None:
-            threads.store(self.shared.starts, (self.own, Span(self.token, self.groups, GROUP)), starts, self.lane < 2)
-        synchronize()
+            threads.store(self.shared.starts, (Span(self.token, self.groups, GROUP),), starts, self.lane < 2)
+        threads.synchronize()
         return Owned(x, delta, slope, dy, live)
 
     def per_channel(self, ref: Ref, pair: int) -> Array:
-        return pick(load_square(ref, self.own, pair, self.channel_pair), ALL, ALL, None)
+        return pick(load_square(ref, pair, self.channel_pair), ALL, ALL, None)
 
     def per_state(self, ref: Ref, pair: int) -> Array:
-        return pick(load_square(ref, self.own, pair, self.state_pair), ALL, None)
+        return pick(load_square(ref, pair, self.state_pair), ALL, None)
 
     def pair(self, pair: int, decay: Array | None = None) -> Pair:
         delta, drive = (self.per_channel(ref, pair) for ref in (self.shared.delta, self.shared.drive))
-        starts = None if self.inputs.starts is None else threads.load(self.shared.starts, (self.own, Span(2 * pair, 2)))
+        starts = None if self.inputs.starts is None else threads.load(self.shared.starts, (Span(2 * pair, 2),))
         decay = threads.exp2(product(delta, self.a)) if decay is None else decay
         return Pair(delta, drive, self.per_state(self.shared.b, pair), decay, starts)
 
@@ -186,12 +178,12 @@ class Block:
 
     def add_over_states(self, sums: Ref, pair: int, u: Array, v: Array) -> None:
         """Leave this carrier's part of Σ u·v for the owners."""
-        store_square(sums, self.own, pair, self.state_pair, self.channel_pair, value=dot(u, v, 2))
+        store_square(sums, pair, self.state_pair, self.channel_pair, value=dot(u, v, 2))
 
     def summed_over_states(self, sums: Ref, group: int) -> Array:
         """An owner's [2]."""
         every = Span(0, MOST_STATES // 2)
-        return threads.fold(threads.load(sums, (self.own, group * PAIRS + self.warp, every, Span(2 * self.lane, 2))))
+        return threads.fold(threads.load(sums, (group * PAIRS + self.warp, every, Span(2 * self.lane, 2))))
 
     def finish(self, ref: Ref, number: Array, group: int, value: Array) -> None:
         token = Span(self.tokens(number, self.token + GROUP * group).start, (), (), self.stop)
@@ -202,22 +194,9 @@ class Block:
         return self.slot + number, self.block, Span(4 * self.thread, 4)
 
 
-def launch(
-    kernel: Callable[..., None], operands: Any, results: Any, shared: dict, name: str, inputs: Inputs, most: int = 1
-) -> Any:
-    """With up to `most` warpgroups in each of the launch's blocks, and the `shared` memory for each."""
-    (runs, blocks), shared = inputs.grid, inputs.staging() | shared
-    size = sum(a.size * a.dtype.itemsize for a in shared.values())
-    count = min(most, blocks, (current_target().shared_memory - _RESERVED_BYTES) // size)
-    shared = {key: shaped((count, *a.shape), a.dtype) for key, a in shared.items()}
-    grid = runs, -(-blocks // count)
-    return threads.launch(kernel, operands, results, shared, name=f"selective_scan_{name}", grid=grid, warpgroups=count)
-
-
-def synchronize() -> None:
-    """Wait for the warpgroup's other warps alone."""
-    if not interpreted():
-        emit(mgpu.warpgroup_barrier, [])
+def launch(kernel: Callable[..., None], operands: Any, results: Any, shared: dict, name: str, inputs: Inputs) -> Any:
+    shared = inputs.staging() | shared
+    return threads.launch(kernel, operands, results, shared, name=f"selective_scan_{name}", grid=inputs.grid)
 
 
 def state_sums(pairs: int) -> Array:

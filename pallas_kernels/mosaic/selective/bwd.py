@@ -18,7 +18,6 @@ from lax_linear.pallas_kernels.mosaic.selective.block import (
     launch,
     reshaped,
     state_sums,
-    synchronize,
 )
 from lax_linear.pallas_kernels.mosaic.threads import Span, fma, pick, product, stack
 from lax_linear.pallas_kernels.records import given, shaped
@@ -43,9 +42,7 @@ class Gradients(NamedTuple):
         return total.transpose(3, 0, 1, 4, 2, 5).reshape(2, slots, 2 * pairs, MOST_STATES)
 
 
-def reverse_scan(
-    inputs: Inputs, softplus: bool, saved: Array, d_final: Array, sum_dtype: Any, warpgroups: int
-) -> Gradients:
+def reverse_scan(inputs: Inputs, softplus: bool, saved: Array, d_final: Array, sum_dtype: Any) -> Gradients:
     def kernel(refs: Any, results: Gradients, shared: SimpleNamespace, run: Array, index: Array) -> None:
         inputs, saved, d_final = refs
         block = Block(inputs, shared, softplus, run, index)
@@ -63,12 +60,12 @@ def reverse_scan(
             for group in reversed(range(block.groups)):
                 pairs, states = _recompute(block, group, entering[group])
                 if group < block.groups - 1:
-                    synchronize()  # the owners have read the last group's sums
+                    threads.synchronize()  # the owners have read the last group's sums
                 d_state, da = _retreat(block, group, pairs, states, d_state, da)
-                synchronize()
+                threads.synchronize()
                 x, delta, slope, dy = (pick(given(value), group) for value in own[:4])
                 d_drive, d_exponent = (block.summed_over_states(ref, 0) for ref in (shared.d_drive, shared.d_exponent))
-                every = block.own, block.warp, Span(0, CHANNELS // 2), Span(2 * block.lane, 2)
+                every = block.warp, Span(0, CHANNELS // 2), Span(2 * block.lane, 2)
                 terms = threads.load(shared.terms, every)
                 d_dt = fma(d_exponent, 1 / LOG2_E, d_drive * x) * slope
                 block.finish(results.x, number, group, fma(d_drive, delta, block.d * dy))
@@ -93,7 +90,7 @@ def reverse_scan(
     shared = dict.fromkeys(("d_drive", "d_exponent"), state_sums(PAIRS))
     shared["terms"] = shaped((PAIRS, CHANNELS // 2, _TERMS + spare), sum_dtype)
     results = Gradients(dx, d_dt, partial, per_state, per_state, per_channel, per_channel)
-    return launch(kernel, (inputs, saved, d_final), results, shared, "backward", inputs, warpgroups)
+    return launch(kernel, (inputs, saved, d_final), results, shared, "backward", inputs)
 
 
 def _recompute(block: Block, group: int, state: Array) -> tuple[list[Pair], list[Array]]:
@@ -125,6 +122,6 @@ def _retreat(
         block.add_over_states(block.shared.d_drive, n, d_states, pair.b)
         block.add_over_states(block.shared.d_exponent, n, through_decay, pick(block.a, None))
         db, dc = dot(d_states, pair.drive, 1), dot(stack(states[2 * n + 1 : 2 * n + 3]), dy, 1)
-        place = block.own, n, block.channel_pair, Span(8 * block.state_pair, 8)
+        place = n, block.channel_pair, Span(8 * block.state_pair, 8)
         threads.store(block.shared.terms, place, reshaped(stack([db, dc]), 8))
     return d_state, da

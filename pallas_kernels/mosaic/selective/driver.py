@@ -36,7 +36,7 @@ def _backward(
     inputs = _inputs(p, packing, dy)
     sum_dtype = jnp.bfloat16 if block.TUNING.narrow_sums and p.x.dtype == jnp.bfloat16 else jnp.float32
     d_final = incoming_states(inputs, softplus, d_final)
-    g = reverse_scan(inputs, softplus, saved, d_final, sum_dtype, block.TUNING.backward_warpgroups)
+    g = reverse_scan(inputs, softplus, saved, d_final, sum_dtype)
     db, dc = per_token(g.per_slot(), p.b.shape, packing, inputs.runs)
     d_state = g.state.reshape(p.state.shape[0], -1, *p.a.shape)[:, 0]
     return ScanOperands(g.x, g.dt, g.a.sum(0), db, dc, g.d.sum((0, 1)), g.dt_bias.sum((0, 1)), d_state)

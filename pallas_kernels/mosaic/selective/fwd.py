@@ -14,7 +14,6 @@ from lax_linear.pallas_kernels.mosaic.selective.block import (
     launch,
     reshaped,
     state_sums,
-    synchronize,
 )
 from lax_linear.pallas_kernels.mosaic.threads import fma, pick, stack
 from lax_linear.pallas_kernels.records import shaped
@@ -40,7 +39,7 @@ def scan(inputs: Inputs, softplus: bool, initial: Array, slots: int) -> tuple[Ar
                     states = pair.states(state)
                     block.add_over_states(shared.y, n, stack(states), c)
                     state = states[-1]
-            synchronize()
+            threads.synchronize()
             for group in range(block.groups):
                 y = fma(block.d, pick(own.x, group), block.summed_over_states(shared.y, group))
                 block.finish(y_ref, number, group, jnp.where(pick(own.live, group) > 0, y, 0.0))

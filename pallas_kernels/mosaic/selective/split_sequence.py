@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lax_linear.pallas_kernels.mosaic import threads
-from lax_linear.pallas_kernels.mosaic.selective.block import PAIRS, Block, Inputs, launch, synchronize
+from lax_linear.pallas_kernels.mosaic.selective.block import PAIRS, Block, Inputs, launch
 from lax_linear.pallas_kernels.records import shaped
 from lax_linear.pallas_kernels.selective.driver import through_piece
 
@@ -43,7 +43,7 @@ def _summarise(inputs: Inputs, softplus: bool) -> tuple[Array, Array]:
                 pair = block.pair(n)
                 state = pair.reversed(block.reading(n), state)[1][0] if backwards else pair.states(state)[-1]
                 elapsed, kept = elapsed + threads.fold(pair.delta), pair.carried(0, pair.carried(1, kept))
-            synchronize()
+            threads.synchronize()
             return state, elapsed, kept, upcoming
 
         start = *map(threads.full, ((2, 2), (2, 1), (2, 2)), (0.0, 0.0, 1.0)), block.fetch(number(jnp.int32(0)))

@@ -75,7 +75,7 @@ class Packed:
 def load(ref: Ref, index: tuple, mask: Array | None = None, *, cache: str = "") -> Array:
     """`ref[index]` with floats in float32, and zeros where masked. A vector follows its first element's `mask`.
 
-    `cache` is PTX's: ".nc" for an array that the kernel never writes, ".cs" for what is used only once.
+    `cache` is PTX's: ".nc" for an array that the kernel never writes.
     """
     return fetch(ref, index, mask, cache=cache).value
 
@@ -116,7 +116,7 @@ def prefetch(ref: Ref, index: tuple) -> None:
     emit(build, access.values, reads=ref)
 
 
-def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None, *, cache: str = "") -> None:
+def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None) -> None:
     """Write `value` to `ref[index]`, in the reference's dtype. Other threads see it after `synchronize`."""
     access = _Access(ref, index, mask)
     if interpreted():
@@ -134,7 +134,7 @@ def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None, *, ca
                 words = [
                     _narrowed(words[n], words[min(n + 1, len(words) - 1)], ref.dtype) for n in range(len(words))[::2]
                 ]
-            code = f"st.{space}{cache}{access.form} [$0], {access.operands(1)};"
+            code = f"st.{space}{access.form} [$0], {access.operands(1)};"
             ptx(f"@${access.words + 1} " * len(predicate) + code, [], [address, *words, *predicate], ordered=True)
 
     wide = jnp.float32 if jnp.issubdtype(ref.dtype, jnp.floating) else ref.dtype
