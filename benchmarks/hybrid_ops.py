@@ -1,6 +1,6 @@
-"""Time `selective_scan` and `softmax_attention` against their XLA paths, jax-linear-attention and cuDNN.
+"""Time the ops beside linear attention against their XLA paths, the memory floor, jax-linear-attention and cuDNN.
 
-usage: python -m benchmarks.hybrid_ops --out FILE.json [--tiny]
+usage: python -m benchmarks.hybrid_ops --out FILE.json [--tiny] [--only WORD ...]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import importlib.util
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,8 +18,11 @@ from jax import Array
 
 import lax_linear as ll
 from benchmarks.timing import milliseconds, side_by_side, temp_megabytes, write_results
+from lax_linear._ops.norms import rms_norm
+from lax_linear._ops.swiglu import swiglu_product
 
 TOLERANCE = 2e-2
+BYTES_PER_MS = 3.0e9
 _IMPORTING = threading.Lock()  # cases compile in threads, and a circular import is not safe there
 
 
@@ -30,6 +33,7 @@ class Case:
     backward: bool = True
     same_as: str | None = None  # the case whose outputs and gradients this one must reproduce
     calls: int = 20
+    passes: int | None = None  # the floor, in arrays as large as the first input that are read or written
 
     def run(self, *inputs: Array) -> Any:
         if not self.backward:
@@ -114,6 +118,56 @@ def cases(tiny: bool) -> dict[str, Case]:
     return table
 
 
+def layer_cases(tiny: bool) -> dict[str, Case]:
+    """The rest of a layer, and the loss, at the sizes of `benchmarks.training`."""
+    rows, length, width, inner, vocabulary = (1, 256, 128, 128, 128) if tiny else (4, 4096, 2048, 5632, 128256)
+
+    def arrays(*shapes: tuple[int, ...], scales: dict[int, float] | None = None) -> Callable[[], tuple[Array, ...]]:
+        return lambda: tuple(noise(n, *shape) * (scales or {}).get(n, 1) for n, shape in enumerate(shapes))
+
+    def conv(name: str, x: Array, weight: Array, *state: Array) -> Array:
+        documents = jnp.broadcast_to(jnp.arange(length) // 500, (rows, length))
+        options: dict[str, Any] = {"initial_state": state[0]} if state else {"segment_ids": documents}
+        return ll.causal_conv1d(x, weight, activation="silu", **options, implementation=name)[0]
+
+    def loss(name: str, x: Array, weight: Array) -> Array:
+        labels = jnp.arange(rows * length).reshape(rows, length) % vocabulary
+        return ll.linear_cross_entropy(x, weight, labels, reduction="mean", implementation=name).astype(x.dtype)
+
+    qkv, taps, halves = (rows, length, 3 * width), (4, 3 * width), (rows, length, 2 * inner)
+    stream, heads, every = (4 * rows, length, width), (4 * rows, length, width // 128, 128), ("triton", "mosaic")
+    narrow, convolved = (rows, length, width), arrays(qkv, taps, qkv)
+    ops: dict[str, tuple[Case, tuple[str, ...]]] = {
+        "conv": (Case(conv, convolved, passes=5), every),
+        "conv forward": (Case(conv, convolved, False, passes=2), every),
+        "conv from a state": (Case(conv, arrays(qkv, taps, (rows, 3, 3 * width), ()), False, passes=2), every[1:]),
+        "norm": (
+            Case(
+                lambda name, *a: rms_norm(*a, eps=1e-6, implementation=name), arrays(stream, (width,), stream), passes=5
+            ),
+            every,
+        ),
+        "gated norm": (
+            Case(
+                lambda name, *a: ll.gated_rms_norm(*a, eps=1e-6, implementation=name),
+                arrays(heads, heads, (128,), heads),
+                passes=8,
+            ),
+            every,
+        ),
+        "swiglu": (
+            Case(lambda name, *a: swiglu_product(*a, name), arrays(halves, (inner, width), narrow)),
+            every[1:],
+        ),
+        "loss": (Case(loss, arrays(narrow, (width, vocabulary), (), scales={1: 0.02}), calls=3), every[1:]),
+    }
+    return {
+        f"{op}, {name}": replace(case, fn=functools.partial(case.fn, name), same_as=baseline)
+        for op, (case, kernels) in ops.items()
+        for name, baseline in ({"xla": None} | dict.fromkeys(kernels, f"{op}, xla")).items()
+    }
+
+
 @jax.jit
 def relative_error(got: Array, want: Array) -> Array:
     got, want = got.astype(jnp.float32), want.astype(jnp.float32)
@@ -136,6 +190,8 @@ def measure(case: Case, compiled: Any, inputs: tuple[Array, ...], want: Any) -> 
     elif case.same_as is not None:
         row["failed"] = f"unchecked, because {case.same_as!r} failed"
     row |= {"ms": round(milliseconds(compiled, *inputs, calls=case.calls), 4), "temp_mb": temp_megabytes(compiled)}
+    if case.passes:
+        row["share_of_floor"] = round(case.passes * inputs[0].nbytes / BYTES_PER_MS / row["ms"], 3)
     return row, outputs
 
 
@@ -143,8 +199,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", required=True)
     parser.add_argument("--tiny", action="store_true", help="shapes small enough to try the script on a CPU")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="cases with one of these in their name")
     arguments = parser.parse_args()
-    table = cases(arguments.tiny)
+    table = cases(arguments.tiny) | layer_cases(arguments.tiny)
+    table = {name: case for name, case in table.items() if any(word in name for word in arguments.only)}
     jobs: dict[Any, Callable[[], Any]] = {
         name: functools.partial(build, case.run, *jax.eval_shape(case.make_inputs)) for name, case in table.items()
     }

@@ -79,7 +79,8 @@ def _extend(model: models.CausalLM, ids: jax.Array, cache: models.Cache) -> Any:
 @jax.value_and_grad
 def _gradient(model: models.CausalLM, ids: jax.Array, documents: jax.Array) -> jax.Array:
     hidden, _ = model.hidden_states(ids, segment_ids=documents)
-    return ll.linear_cross_entropy(hidden, model.head_kernel, jnp.roll(ids, -1, 1), reduction="mean")
+    options: dict[str, Any] = {"reduction": "mean", "implementation": model.implementation}
+    return ll.linear_cross_entropy(hidden, model.head_kernel, jnp.roll(ids, -1, 1), **options)
 
 
 def prefill(s: Subject) -> Job:

@@ -11,8 +11,10 @@ from flax import nnx
 from jax import Array
 
 from lax_linear._ops.activation import activated
+from lax_linear._ops.backends import is_kernel
+from lax_linear._ops.swiglu import choose, swiglu_product
 from lax_linear.models.parameters import Builder
-from lax_linear.models.projections import Parts
+from lax_linear.models.projections import Parts, bare_matrix
 from lax_linear.models.spec import Spec, added, require_positive
 
 # Named by-products of a pass, such as a router's balance loss.
@@ -70,10 +72,15 @@ class DenseMLP(nnx.Module):
     def __init__(self, config: DenseMLPConfig, builder: Builder) -> None:
         width = config._width(builder.hidden_size)
         self.activation, self.limit = config.activation, config.limit
+        self.implementation = builder.side_implementation
         self.in_proj = builder.merged_linear(bias=config.bias, gate=width * config.gated, up=width)
         self.config, self._parts = config, Parts(self.in_proj.parts)
         self.out_proj = builder.linear(width, builder.hidden_size, bias=config.bias)
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> tuple[Array, Aux]:
+        is_swiglu = self.config.gated and self.activation == "silu" and self.limit is None
+        weight = bare_matrix(self.out_proj, x.dtype) if is_swiglu else None
+        if weight is not None and is_kernel(choose(x, weight, self.implementation)):
+            return swiglu_product(self.in_proj(x), weight, self.implementation), {}
         parts = self._parts.split(self.in_proj, x)
         return self.out_proj(activated(parts.get("gate"), parts["up"], ACTIVATIONS[self.activation], self.limit)), {}

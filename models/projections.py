@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from lax_linear.models.parameters import Linear, MergedLinear, cut
 
@@ -37,6 +37,15 @@ def slices(projection: Any, x: Array, widths: Sequence[int]) -> list[Array]:
 
 def is_plain(projection: Any) -> bool:
     return type(projection) in (Linear, nnx.Linear)
+
+
+def bare_matrix(projection: Any, dtype: Any) -> Array | None:
+    """The kernel, if the projection does no more to inputs of `dtype` than multiply by it in that dtype."""
+    if not is_plain(projection) or type(projection.kernel) is not nnx.Param or projection.bias is not None:
+        return None
+    own_dtype = projection.dtype or jnp.result_type(dtype, projection.kernel.dtype)
+    usual = projection.dot_general is lax.dot_general and projection.preferred_element_type is None
+    return projection.kernel[...] if usual and own_dtype == dtype else None
 
 
 def matrix_of(projection: Any, in_features: int, dtype: Any) -> Array:

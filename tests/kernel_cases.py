@@ -17,6 +17,7 @@ from lax_linear import models
 from lax_linear._ops.grouped.local import ExpertOperands
 from lax_linear._ops.prompt_conv import prompt_conv
 from lax_linear._ops.quantized import block_scaled_matmul, quantized
+from lax_linear._ops.swiglu import swiglu_product
 from tests.decoding.problems import problem as decoding_problem
 from tests.experts.problems import layer as expert_layer
 from tests.experts.problems import problem as expert_problem
@@ -145,6 +146,18 @@ def norm(op, second, channels, **options):
     return Case(op, lambda: _normal("bfloat16", **shapes), "triton", reference="xla")
 
 
+def swiglu():
+    return Case(swiglu_product, lambda: _normal("bfloat16", gate_up=(768, 768), weight=(384, 256)), "mosaic")
+
+
+def loss():
+    def arrays():
+        x = _normal("bfloat16", hidden=(2, 300, 128), weight=(128, 1000))
+        return x | {"weight": x["weight"] / 8, "labels": np.arange(600, dtype=np.int32).reshape(2, 300)}
+
+    return Case(functools.partial(ll.linear_cross_entropy, reduction="sum"), arrays, "mosaic")
+
+
 def selective(dtype, length, channels, size, *forms):
     def arrays():
         x, b = (1, length, channels), (1, length, size)
@@ -254,6 +267,8 @@ CASES = {
     "gated-norm": norm(ll.gated_rms_norm, "gate", 128),
     "sigmoid-gated-norm": norm(ll.gated_rms_norm, "gate", 24, activation="sigmoid"),
     "add-norm": norm(ll.add_rms_norm, "residual", 2048),
+    "swiglu": swiglu(),
+    "loss": loss(),
     "selective-scan-split": selective("bfloat16", 256, 64, 16),
     "selective-scan-packed": selective("float32", 100, 33, 6, "mask", "segment_ids"),
     "selective-scan-varlen": selective("bfloat16", 100, 32, 20, "cu_seqlens"),
@@ -264,6 +279,7 @@ CASES = {
     "flash-latent-decoding": latent_decoding(),
     "paged-decoding": paged([(0, 0), (63, 64), (2900, 2901)], (24, 4), (256, 256)),
     "paged-packed": paged([(500, 700), (0, 5)], (8, 2), (128, 128), 256),
+    "paged-wide": paged([(500, 700), (0, 5)], (12, 2), (256, 256), 256),
     "paged-window": paged([(0, 3), (700, 740)], (3, 1), (64, 64), window=200, sinks=3, softcap=5.0, start=1),
 }
 CASES |= {

@@ -35,7 +35,7 @@ def test_no_op_falls_to_xla_for_bfloat16_with_only_mosaic(card, caplog, monkeypa
     monkeypatch.setattr(logging.getLogger("lax_linear"), "handle", stop)
     assert probes.PROBES.keys() >= {op for op, table in backends.BACKENDS.items() if table}
     with only_mosaic(), pretend_card(card):
-        for op in ops_of(card):
+        for op in set(ops_of(card)) - {"swiglu"}:  # whose default needs more tokens than a probe has
             for probe in probes.PROBES[op]:
                 with pytest.raises(ChoiceError) as choice:
                     jax.eval_shape(lambda probe=probe: probe(None))

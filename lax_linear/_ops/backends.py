@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 PLAIN = ("reference", "xla")
 
 Capability = Literal[
+    "any_objective",  # gives each token's loss, with a softcap or a z-loss
     "any_order",  # convolves along a table of steps, and so passes over gaps by itself
     "any_visibility",  # reads a `Visibility`; the others know only causality and a static window
     "any_scale_block",  # takes FP8 weights whose blocks are not 128 by 128
@@ -60,6 +61,8 @@ BACKENDS: dict[str, dict[str, Backend]] = {
     },
     "prompt_conv": {"mosaic": Backend("pallas_kernels.mosaic.conv")},
     "rms_norm": {"mosaic": Backend("pallas_kernels.mosaic.norm"), "triton": Backend("pallas_kernels.triton.norm")},
+    "swiglu": {"mosaic": Backend("pallas_kernels.mosaic.gemm.swiglu")},
+    "linear_cross_entropy": {"mosaic": Backend("pallas_kernels.mosaic.gemm.logits")},
     "selective_scan": {
         "mosaic": Backend("pallas_kernels.mosaic.selective.driver"),
         "triton": Backend("pallas_kernels.triton.selective.driver"),

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lax_linear._ops import backends
 from lax_linear._ops.checks import (
     accumulator_dtype,
     bool_array,
@@ -21,11 +23,18 @@ from lax_linear._ops.checks import (
     positive_number,
     saturated,
 )
+from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.dispatch import choose_implementation
+from lax_linear._ops.fused_loss import loss_and_gradients
+from lax_linear._ops.sharding.shards import mesh_needs
 from lax_linear.pallas_kernels.shard_map_compat import varying_alike
+
+OP = "linear_cross_entropy"
 
 # Logits per block: enough that the products stay efficient, and 1 GB in float32.
 _BLOCK_LOGITS = 2**28
 _LEAST_BLOCKS = 4
+_MOST_FUSED_WIDTH = 2048  # Beyond it, cuBLAS's larger tiles gain more than fusing does.
 
 
 class _Tokens(NamedTuple):
@@ -59,6 +68,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     reduction: Literal["none", "sum", "mean"] = "none",
+    implementation: str | None = None,
 ) -> Array:
     """Each token's cross-entropy for the logits `hidden @ weight`, a block of tokens at a time.
 
@@ -71,6 +81,8 @@ def linear_cross_entropy(
         z_loss: adds `z_loss·logsumexp(logits)²`.
         reduction: "sum" or "mean" over the valid tokens; the mean of none is 0. Prefer them for training: their
             gradients take three matrix products in all, and those of "none" four, as it computes the logits again.
+        implementation: "reference" or "xla", or "mosaic" for a kernel in the gradient of a sum or a mean without
+            `softcap` and `z_loss`. None picks the fastest.
 
     Returns:
         [...,T], or with a reduction a scalar, in float32 and in nats.
@@ -98,12 +110,16 @@ def linear_cross_entropy(
         ids = jnp.where(refused, -1, ids)
     tokens = _Tokens(x if mask is None else jnp.where(valid[..., None], x, 0), ids, valid)
     # In float32, so that the blocks' gradients add up in it.
-    w, blocks = varying_alike((w.astype(accumulator_dtype(x, w)), _in_blocks(tokens, w.shape[1])))
+    w, tokens = varying_alike((w.astype(accumulator_dtype(x, w)), tokens))
     objective = _Objective(None if softcap is None else positive_number("softcap", softcap), float(z_loss))
+    needs = mesh_needs([x, w])
+    if reduction == "none" or objective != (None, 0.0) or w.dtype != jnp.float32:
+        needs["any_objective"] = "it takes a sum or a mean in float32, without softcap or z_loss"
+    requested = "xla" if implementation is None and len(w) > _MOST_FUSED_WIDTH else implementation
+    name = choose_implementation(OP, requested, x, w, needs=needs, warn=False)
     if reduction == "none":
-        losses = jnp.moveaxis(_block_losses(objective, w, blocks), 0, -2)
-        return lax.collapse(losses, ids.ndim - 1)[..., : ids.shape[-1]]
-    total = _summed(objective, w, blocks)
+        return _joined(_block_losses(objective, w, _in_blocks(tokens, w.shape[1])), ids.shape)
+    total = _summed(objective, name, w, tokens)
     return total if reduction == "sum" else total / jnp.maximum(jnp.sum(valid, dtype=total.dtype), 1)
 
 
@@ -119,6 +135,12 @@ def _in_blocks(tokens: _Tokens, vocabulary: int) -> _Tokens:
         return jnp.moveaxis(padded.reshape(*a.shape[:axis], blocks, size, *a.shape[axis + 1 :]), axis, 0)
 
     return jax.tree.map(split, tokens)
+
+
+def _joined(blocks: Array, shape: tuple[int, ...]) -> Array:
+    """Undo `_in_blocks`, for labels of this `shape`."""
+    axis = len(shape) - 1
+    return lax.slice_in_dim(lax.collapse(jnp.moveaxis(blocks, 0, axis), axis, axis + 2), 0, shape[-1], axis=axis)
 
 
 @jax.custom_jvp
@@ -139,16 +161,29 @@ def _block_losses(objective: _Objective, w: Array, blocks: _Tokens) -> Array:
     return lax.map(jax.checkpoint(lambda block: objective.losses(_logits(block.hidden, w), block)), blocks)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed(objective: _Objective, w: Array, blocks: _Tokens) -> Array:
-    return _block_losses(objective, w, blocks).sum()
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _summed(objective: _Objective, name: str, w: Array, tokens: _Tokens) -> Array:
+    return _block_losses(objective, w, _in_blocks(tokens, w.shape[1])).sum()
 
 
 @_summed.defjvp
-def _summed_jvp(objective: _Objective, primals: tuple[Array, _Tokens], tangents: tuple[Array, _Tokens]) -> tuple:
+def _summed_jvp(objective: _Objective, name: str, primals: tuple[Array, _Tokens], tangents: tuple) -> tuple:
     """Every token's loss counts alike, so the gradients can be formed while a block's logits are at hand."""
-    (w, blocks), (dw, d_blocks) = primals, tangents
-    narrow = w.astype(blocks.hidden.dtype)
+    call: Any = functools.partial(_with_gradients, objective)
+    if backends.is_kernel(name):
+        call = differentiable_as(call, functools.partial(_with_kernel, call, name))
+    (loss, w_gradient, x_gradient), (dw, d_tokens) = call(*primals), tangents
+    return loss, jnp.sum(w_gradient * dw) + jnp.sum(x_gradient.astype(dw.dtype) * d_tokens.hidden.astype(dw.dtype))
+
+
+def _with_kernel(plain: Callable[..., Any], name: str, w: Array, tokens: _Tokens) -> tuple[Array, Array, Array]:
+    hidden, labels, valid = (lax.collapse(a, 0, tokens.labels.ndim) for a in tokens)
+    held, (loss, w_gradient, x_gradient) = loss_and_gradients(backends.kernels(OP, name), hidden, w, labels, valid)
+    return lax.cond(held, lambda: (loss, w_gradient, x_gradient.reshape(tokens.hidden.shape)), lambda: plain(w, tokens))
+
+
+def _with_gradients(objective: _Objective, w: Array, tokens: _Tokens) -> tuple[Array, Array, Array]:
+    narrow = w.astype(tokens.hidden.dtype)
 
     def product(spec: str, a: Array, b: Array, like: Array) -> Array:
         sharding = jax.typeof(like).sharding
@@ -156,12 +191,11 @@ def _summed_jvp(objective: _Objective, primals: tuple[Array, _Tokens], tangents:
         return jnp.einsum(spec, a, b, preferred_element_type=like.dtype, out_sharding=placed)
 
     def step(w_gradient: Array, block: _Tokens) -> tuple[Array, Any]:
-        loss, slope = jax.value_and_grad(lambda logits: objective.losses(logits, block).sum())(_logits(block.hidden, w))
+        logits = jnp.dot(block.hidden, narrow, preferred_element_type=w.dtype)
+        loss, slope = jax.value_and_grad(lambda logits: objective.losses(logits, block).sum())(logits)
         slope = slope.astype(narrow.dtype)
         w_gradient += product("...d,...v->dv", block.hidden, slope, w)
         return w_gradient, (loss, product("...v,dv->...d", slope, narrow, block.hidden))
 
-    w_gradient, (losses, x_gradient) = lax.scan(step, jnp.zeros_like(w), blocks)
-    return losses.sum(), jnp.sum(w_gradient * dw) + jnp.sum(
-        x_gradient.astype(w.dtype) * d_blocks.hidden.astype(w.dtype)
-    )
+    w_gradient, (losses, x_gradient) = lax.scan(step, jnp.zeros_like(w), _in_blocks(tokens, w.shape[1]))
+    return losses.sum(), w_gradient, _joined(x_gradient, tokens.labels.shape)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lax_linear._ops.conv import causal_conv1d
+from lax_linear._ops.cross_entropy import linear_cross_entropy
 from lax_linear._ops.decoding.api import decode
 from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.step import HELD_UPDATES, choose, delta_step, nothing_held
@@ -23,6 +24,7 @@ from lax_linear._ops.selfcheck import PROBES
 from lax_linear._ops.softmax.api import softmax_attention
 from lax_linear._ops.softmax.latent import latent_attention
 from lax_linear._ops.softmax.paged import Pages, paged_attention
+from lax_linear._ops.swiglu import swiglu_product
 from lax_linear.pallas_kernels.decoding import Columns, StepInputs, StepMemory, StepOptions
 from lax_linear.pallas_kernels.groups import Matrices
 
@@ -101,6 +103,18 @@ def _add_norm(name: str) -> Any:
     return _with_gradients(op, *_normal((_LENGTH, 16 * _DIM), (_LENGTH, 16 * _DIM), (16 * _DIM,)))
 
 
+def _swiglu(name: str) -> Any:
+    gate_up, weight = _normal((4 * _DIM, 6 * _DIM), (3 * _DIM, 4 * _DIM))
+    return _with_gradients(functools.partial(swiglu_product, implementation=name), gate_up, weight)
+
+
+def _cross_entropy(name: str) -> Any:
+    hidden, weight = _normal((2, _LENGTH, _DIM), (_DIM, _LENGTH))
+    labels = np.tile(np.arange(_LENGTH), (2, 1))
+    op = functools.partial(linear_cross_entropy, labels=labels, reduction="sum", implementation=name)
+    return _with_gradients(op, hidden, weight / 8)
+
+
 def _selective_scan(name: str) -> Any:
     x, dt, b, c = _normal(*[(2, _LENGTH, size) for size in (_DIM, _DIM, 16, 16)])
     a = -np.abs(_normal((_DIM, 16), dtype=np.float32)[0])
@@ -154,6 +168,8 @@ PROBES.update(
     causal_conv1d=(_causal_conv1d,),
     prompt_conv=(_prompt_conv,),
     rms_norm=(_gated_norm, _add_norm),
+    swiglu=(_swiglu,),
+    linear_cross_entropy=(_cross_entropy,),
     selective_scan=(_selective_scan,),
     softmax_attention=(_softmax_attention,),
     latent_attention=(_latent_attention,),

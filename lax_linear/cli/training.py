@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import lax_linear as ll
 from lax_linear import models
+from lax_linear._ops.backends import PLAIN
 from lax_linear.cli.corpus import Batch
 from lax_linear.cli.data import Data
 from lax_linear.cli.mesh import shardings
@@ -30,6 +31,7 @@ def _own_losses(model: models.CausalLM, batch: Batch, in_bits: bool, axis: str |
         bits = optax.softmax_cross_entropy_with_integer_labels(model.logits(hidden), batch.targets) / math.log(2)
         return jnp.where(batch.counted, bits, 0).sum(), balance
     options: dict[str, Any] = {"mask": batch.counted, "softcap": model.config.logit_softcap, "reduction": "sum"}
+    options["implementation"] = model.implementation if model.implementation in PLAIN else None
     return ll.linear_cross_entropy(hidden, model.head_kernel, batch.targets, **options), balance
 
 

@@ -77,12 +77,14 @@ def launch(
     grid: tuple[int, ...],
     warpgroups: int = 1,
     aliases: dict[int, int] | None = None,
+    cluster: int = 1,
 ) -> Any:
     """Run `kernel(input_refs, output_refs, shared_refs, *block_ids)` over `grid`, whose last axis varies fastest.
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`. `shared` names the block's shared
     memory and barriers. None is allowed in all three. `aliases` maps input leaves to the output leaves that reuse
-    their memory, and the kernel gets one reference for both.
+    their memory, and the kernel gets one reference for both. With a `cluster`, that many blocks share each place in
+    the grid, along the axis "cluster".
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
@@ -124,6 +126,7 @@ def launch(
         compiler_params=params,
         grid=(math.prod(grid),),
         grid_names=("block",),
+        **({"cluster": (cluster,), "cluster_names": ("cluster",)} if cluster > 1 else {}),
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,
