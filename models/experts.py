@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.grouped.api import expert_mlp
 from lax_linear._ops.grouped.choice import best_experts, router_logits
 from lax_linear._ops.grouped.local import ExpertOperands

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.fp8 import fp8_products
 from lax_linear._ops.products import inner_product
 from lax_linear.models.quantized import QuantizedKernel

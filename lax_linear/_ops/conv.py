@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from lax_linear._ops import backends
 from lax_linear._ops.checks import accumulator_dtype, at_most, check_rank, check_shape, float_array
 from lax_linear._ops.conv_steps import plan_steps, taps_in_document
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.packing import PACKING_AXES, inverse_order, permute_tokens
 from lax_linear._ops.refusal import spoiled
@@ -79,7 +79,7 @@ def causal_conv1d(
 
     def run(state: Array | None) -> tuple[Array, Array]:
         options = {"activation": activation, "has_gaps": mask is not None and not at_most(length, 1)}
-        call = functools.partial(_run, name=name, **options)
+        call: Any = functools.partial(_run, name=name, **options)
         if continues and implementation is None and backends.is_kernel(name):  # XLA's path has every derivative.
             call = differentiable_as(functools.partial(_run, name="xla", **options), call)
         y, state = call((x, weight, bias, state, packing))

@@ -23,7 +23,7 @@ from lax_linear._ops.checks import (
     positive_number,
     saturated,
 )
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.fused_loss import loss_and_gradients
 from lax_linear._ops.sharding.shards import mesh_needs

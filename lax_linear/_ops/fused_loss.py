@@ -37,7 +37,7 @@ def loss_and_gradients(
         padded = jnp.pad(a, [(0, count * size - length)] + [(0, 0)] * (a.ndim - 1))
         return padded.reshape(count, size, *a.shape[1:])
 
-    def step(d_weight: Array, block: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    def step(d_weight: Array, block: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array, Array]]:
         x, labels, valid, shift = block
         others, rest, chosen = kernels.exponentials(x, narrow, labels, shift, vocabulary)
         total = rest + jnp.exp(chosen - shift)
@@ -51,6 +51,7 @@ def loss_and_gradients(
 
     sample = jnp.dot(hidden, narrow[:, : min(vocabulary, _SAMPLED)], preferred_element_type=jnp.float32)
     blocks = tuple(map(in_blocks, (hidden, labels.astype(jnp.int32), valid, sample.max(1) + _MARGIN)))
-    d_weight, (held, losses, dx) = lax.scan(step, *varying_alike((jnp.zeros_like(narrow, weight.dtype), blocks)))
+    start, blocks = varying_alike((jnp.zeros_like(narrow, weight.dtype), blocks))
+    d_weight, (held, losses, dx) = lax.scan(step, start, blocks)
     known = jnp.all(~valid | ((labels >= 0) & (labels < vocabulary)))
     return held.all() & known, (losses.sum(), d_weight[:, :vocabulary], lax.collapse(dx, 0, 2)[:length])

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from lax_linear._ops import backends
 from lax_linear._ops.checks import accumulator_dtype, check_shape, float_array
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.sharding.shards import mesh_needs, per_shard
 from lax_linear.pallas_kernels.norm import NormOperands

@@ -11,7 +11,7 @@ from lax_linear._ops import backends
 from lax_linear._ops.checks import at_most
 from lax_linear._ops.conv import LEAST_TOKENS, causal_conv1d
 from lax_linear._ops.conv_steps import plan_steps
-from lax_linear._ops.decoding.run import differentiable_as
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.sharding.shards import mesh_needs
 from lax_linear.pallas_kernels.packing import Packing

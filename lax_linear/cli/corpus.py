@@ -53,7 +53,7 @@ class Corpus(NamedTuple):
 def split_corpus(documents: Sequence[str], source: object) -> Corpus:
     """Shuffle the documents, the same way in every run, and hold out the last 5% of their bytes, or 64 KiB."""
     order = np.random.default_rng(0).permutation(len(documents))
-    stream = np.concatenate([encode(documents[index]) for index in order])
+    stream = np.concatenate([encode(documents[index]) for index in order.tolist()])
     if len(stream) < _LEAST_BYTES:
         raise ValueError(f"{source} has {len(stream)} bytes of distinct paragraphs; training needs {_LEAST_BYTES}")
     cut = len(stream) - min(len(stream) // 20, _MOST_HELD_OUT)

@@ -58,7 +58,7 @@ class Encoder:
     def tokens(self, document: Document) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and for each whether it is to be predicted."""
         if self.tokenizer is None:
-            ids = np.append(corpus.encode(document.text), corpus.BOUNDARY)
+            ids = np.concatenate([corpus.encode(document.text), [corpus.BOUNDARY]])
         elif document.replies is None:
             ids = self.tokenizer.encode(document.text)
             ids = np.array(ids if ids[-1:] == self._end_of_text else ids + self._end_of_text)

@@ -89,7 +89,7 @@ class ScaledLink(NamedTuple):
             matrix, row = np.divmod(np.arange(math.prod(shape[:-1])), shape[-2])
             own = start + matrix * -(-shape[-2] // self.block[0]) + row // self.block[0]
             parts.append(own if name in self.scaled else np.full_like(own, -1))
-            start = own[-1] + 1 if name in self.scaled else start
+            start = int(own[-1]) + 1 if name in self.scaled else start
         return np.concatenate(parts)[self.link.row_numbers()]
 
     def kernel_config(self) -> QuantizedKernelConfig | None:

@@ -1,7 +1,6 @@
 """Run checked sequences on a pool with the chosen implementation."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array
 from lax_linear._ops import backends
 from lax_linear._ops.decoding import plain
 from lax_linear._ops.decoding.slots import Sequences, plan_routes
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.linear.inputs import needs_of, operand_axes
 from lax_linear._ops.sharding.shards import per_shard
@@ -19,13 +19,6 @@ from lax_linear.pallas_kernels.operands import Operands
 
 def choose(x: Operands, requested: str | None) -> str:
     return choose_implementation("decode", requested, x, needs=needs_of(x))
-
-
-def differentiable_as(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """`fast`, except under differentiation, where `plain` takes its place."""
-    wrapped = jax.custom_jvp(lambda *args: fast(*args))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return wrapped
 
 
 @functools.partial(jax.jit, static_argnames=("options", "name"))

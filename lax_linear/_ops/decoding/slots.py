@@ -58,7 +58,8 @@ def known_tokens(shape: tuple[int, ...], mask: Any, cu_seqlens: Any) -> KnownTok
     boundaries = boundaries.astype(np.int64)
     tokens = np.flatnonzero(valid.ravel()[: boundaries[-1]])
     owners = np.searchsorted(boundaries, tokens, "right") - 1
-    return KnownTokens(owners, tokens - boundaries[owners], len(boundaries) - 1, np.diff(boundaries).max(initial=0))
+    longest = int(np.diff(boundaries).max(initial=0))
+    return KnownTokens(owners, tokens - boundaries[owners], len(boundaries) - 1, longest)
 
 
 def check_conflicts(reads: Any, writes: Any, tokens: KnownTokens | None) -> bool:

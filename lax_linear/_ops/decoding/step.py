@@ -11,8 +11,8 @@ from jax import Array
 from lax_linear._ops import backends
 from lax_linear._ops.conv import causal_conv1d
 from lax_linear._ops.decoding.plain import with_held
-from lax_linear._ops.decoding.run import differentiable_as
 from lax_linear._ops.decoding.step_shards import step_per_shard
+from lax_linear._ops.derivatives import differentiable_as
 from lax_linear._ops.dispatch import choose_implementation
 from lax_linear._ops.linear.api import linear_attention
 from lax_linear._ops.norms import gated_rms_norm, rms_norm

@@ -89,7 +89,7 @@ def mamba3(
     refuse_growth(g, options.get("mask"), options.get("cu_seqlens"))
     forms = (options.get(name) for name in ("mask", "segment_ids", "cu_seqlens"))
     packing, piece = describe_tokens(options.get("sequence_axis"), x.q.shape, *forms)
-    start, rows = _checked_state(initial_state, x, packing), whole_rows(*x.q.shape[:2], options)
+    start, rows = _checked_state(initial_state, x, packing), whole_rows(x.q.shape[0], x.q.shape[1], options)
     x, wide = _Tokens._make(map(packing.keep_valid, x)), start.state.dtype
     dt, trapezoid, angle = x.dt.astype(wide), x.trapezoid.astype(wide), start.angle
     if x.angles.shape[3]:
@@ -133,7 +133,7 @@ def _checked(q: Any, k: Any, v: Any, g: Any, dt: Any, trapezoid: Any, angles: An
     check_shape("angles", angles, {"B,T,HV,A": (*tokens, angles.shape[3])})
     if angles.shape[3] and (2 * angles.shape[3] > q.shape[-1] or q.shape[-1] % 2):
         raise ValueError(f"{angles.shape[3]} angles need an even K of at least twice that, got {q.shape[-1]}")
-    return _Tokens(*(a if a.ndim == 5 else a[:, :, None] for a in (q, k, v)), *gates, angles)
+    return _Tokens._make((*(a if a.ndim == 5 else a[:, :, None] for a in (q, k, v)), *gates, angles))
 
 
 def _checked_state(given: Mamba3State | None, x: _Tokens, packing: Packing) -> Mamba3State:
@@ -157,7 +157,7 @@ def _weighted(
     can_step = passed_on("decode", name) == name and not options.keys() & {"segment_ids", "sequence_axis"}
     stepped = state is not None and can_step and at_most(length * rank, _STEPPED)
     if rank == 1 and not stepped:
-        operands = checked_operands(*map(as_tokens, x[:3]), x.g, None)
+        operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), x.g, None)
         if takes_weights(operands, name):
             o, state = attend(operands._replace(weights=TokenWeights(later, own)), scale, state, **options)
             return o.astype(x.v.dtype), state

@@ -122,4 +122,5 @@ def _running_maximum(rows: WholeRows, log_forget: Array, i: Array, initial: Arra
         # Sums in another order round differently, and a skipped token's step is never taken: it must not move m.
         after = scan_documents(lambda early, late: early, opens | packing.valid, choose(packing.valid, after, start))
     before = choose(opens, start, jnp.roll(after, 1, 1))
-    return *rows.own((before, after)), rows.shared(at_ends(packing, after, initial))
+    own_before, own_after = rows.own((before, after))
+    return own_before, own_after, rows.shared(at_ends(packing, after, initial))

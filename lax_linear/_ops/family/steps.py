@@ -99,8 +99,8 @@ def rwkv7(
     check_rank("r", r, "B,T,H,K")
     check_rank("v", v, "B,T,H,V")
     check_shape("v", v, {"B,T,H,V": (*r.shape[:3], v.shape[3])})
-    for name, x in zip("wkab", (w, k, a, b), strict=True):
-        check_shape(name, x, {"B,T,H,K": r.shape})
+    for name, like_r in zip("wkab", (w, k, a, b), strict=True):
+        check_shape(name, like_r, {"B,T,H,K": r.shape})
     packing, dtype, wide = token_packing(r, options), common_dtype(r, k, v, b), accumulator_dtype(r, w, a)
     options = options | ({"scale": 1.0} if options.get("scale") is None else {})
     beta = _within_limit(packing.keep_valid(w)).astype(wide)

@@ -93,13 +93,14 @@ def _delta_net(f: Fields) -> Config:
     f.require(use_beta=True, qk_norm="l2", qk_activation="silu")
     heads, expand_k = f.size("num_heads", 16), f.number("expand_k", 1.0)
     head_dim = whole_number("hidden_size · expand_k / num_heads", f.size("hidden_size") * expand_k / heads)
-    own = {"num_v_heads": None, "head_dim": head_dim, "expand_v": f.number("expand_v", 1.0) / expand_k}
+    own: dict[str, Any] = {"num_v_heads": None, "head_dim": head_dim, "expand_v": f.number("expand_v", 1.0) / expand_k}
     gate = "silu" if f.flag("use_gate", False) else None
     return _model(f, GatedDeltaNetConfig, use_decay=False, output_gate=gate, **_delta(f, 16, 1, 1) | own)
 
 
 def _gated_deltaproduct(f: Fields) -> Config:
-    options = _delta(f, 6, 256, 2) | {"num_v_heads": None, "use_decay": f.flag("use_forget_gate", False)}
+    options = _delta(f, 6, 256, 2)
+    options.update(num_v_heads=None, use_decay=f.flag("use_forget_gate", False))
     gate = "silu" if f.flag("use_output_gate", True) else None
     return _model(f, GatedDeltaNetConfig, num_householder=f.size("num_householder", 1), output_gate=gate, **options)
 

@@ -97,7 +97,7 @@ class _ConvWindow(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    index: Array
+    number: Array
     key: Array
     update: Array
 
@@ -157,11 +157,13 @@ class _Block:
         threads.synchronize()
 
         first_thread = threads.thread_index() == 0
-        ticket = threads.atomic_add(held.filled, (row, self.key_head), TICKET, first_thread) if self.group > 1 else 0
+        ticket: Any = 0
+        if self.group > 1:
+            ticket = threads.atomic_add(held.filled, (row, self.key_head), TICKET, first_thread)
         q, k = (threads.load(shared.vectors, (which, keys.padded)) for which in (Q, K))
         overlap, entries = inner(q, k), [entry._replace(key=entry.key * decay) for entry in entries]
         for which, key in ((Q, q), (K, k)):
-            terms = (jnp.where(e.index < filled, inner(e.key, key) * e.update, 0.0) for e in entries)
+            terms = (jnp.where(e.number < filled, inner(e.key, key) * e.update, 0.0) for e in entries)
             threads.store(shared.sums, (which, self.warp, values.padded), functools.reduce(jnp.add, terms))
         threads.keep_order()
         self._add_stored(state)
@@ -177,8 +179,8 @@ class _Block:
         count = jnp.where(full, jnp.int32(0), filled)
         values.write(held.updates, row, head, count, value=u, mask=finishes)
         k = threads.load(shared.vectors, (K, keys.padded))
-        for index, key, _ in entries:
-            keys.write(held.keys, row, head, index, value=jnp.where(index == count, k, key), mask=index <= count)
+        for number, key, _ in entries:
+            keys.write(held.keys, row, head, number, value=jnp.where(number == count, k, key), mask=number <= count)
         total_decay = jnp.where(full, decay, threads.load(shared.vectors, (DECAY, keys.padded)))
         keys.write(held.decay, row, head, value=total_decay, mask=self.warp == DECAY)
         last = threads.load(shared.ticket, (0,)) >= (self.group - 1) * TICKET

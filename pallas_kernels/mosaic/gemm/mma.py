@@ -90,8 +90,8 @@ class _Job:
                 corner = (0, deep) if gemm.columns_transposed else (deep, 0)
                 start_copy(Window(slab, *corner), self.shared.columns[slot, n])
             for n in range(self.row_tiles):
-                corner = (deep, n * TILE) if gemm.rows_transposed else (n * TILE, deep)
-                start_copy(Window(job.rows(step), *corner, rows=self.few_rows), self.shared.rows[slot, n])
+                top, left = (deep, n * TILE) if gemm.rows_transposed else (n * TILE, deep)
+                start_copy(Window(job.rows(step), top, left, rows=self.few_rows), self.shared.rows[slot, n])
 
         end_group()
 

@@ -46,7 +46,8 @@ def gradients(gate_up: Array, weight: Array, dy: Array) -> tuple[Array, Array]:
             prefetch(source)
         dh = block.multiply()
         for n, (i, j) in enumerate(CORNERS):
-            results = _backward(*block.fetched(n, 2), dh[i : i + TILE, j : j + TILE])
+            gate, up = block.fetched(n, 2)
+            results = _backward(gate, up, dh[i : i + TILE, j : j + TILE])
             block.store(n, results, [*halves(out[0], i, j), out[1].at[block.place(i, j)]])
             if n + slots < len(CORNERS):
                 block.fetch(n + slots, sources[n + slots])

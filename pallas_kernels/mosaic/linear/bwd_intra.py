@@ -210,7 +210,7 @@ class _Chunk:
         from_start = channel_gate.from_start(log_decay) * per_row(factors.reading(row_zeros() + 1.0))
         dq, dk = work[Q].wide() * from_start, work[K].wide() * from_start if plan.delta else zeros()
         d_sum = dq * self._scaled(Q) + dk * self._scaled(factors.reader) if plan.delta else dq * self._scaled(Q)
-        sums = (dq, zeros(), dk, d_sum) if plan.read_group else (dq, dk, d_sum)
+        sums: tuple[Array, ...] = (dq, zeros(), dk, d_sum) if plan.read_group else (dq, dk, d_sum)
         if plan.value_key:
             sums = self._value_key(level, sums)
         dq, dk, *d_read_key, d_sum = repeat(level - 1, LEVELS, functools.partial(self._round, level), sums)

@@ -134,7 +134,7 @@ class StepOperands:
     """
 
     def __init__(
-        self, plan: Plan, shared: SimpleNamespace, tile_slot: Array | int, vector_slot: Array, axis: Axis = ROWS
+        self, plan: Plan, shared: SimpleNamespace, tile_slot: Array | int, vector_slot: Array | int, axis: Axis = ROWS
     ) -> None:
         def tiles(buffer: Tiles | None, count: int) -> list[Tiles]:
             return [] if buffer is None else [buffer[tile_slot, i] for i in range(count)]

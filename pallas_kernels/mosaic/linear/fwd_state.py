@@ -258,5 +258,5 @@ def finish(step: StepOperands, total: AsyncMatmul, role: str) -> Array:
 def start_writing(step: StepOperands, carried: State, written: Array, direct: Array | None = None) -> list[AsyncMatmul]:
     """(6): S' = carry·S + k_writeᵀ u."""
     written = narrow(written)
-    more = [] if direct is None else [(direct, *step.value_key)]
+    more = [] if direct is None else [(direct, key) for key in step.value_key]
     return [AsyncMatmul((written, k), *more, onto=part) for k, part in zip(step.k_write, carried, strict=True)]

@@ -114,7 +114,7 @@ def fetch_scalars(x: TokenScalars, varlen: VarlenTables, chunk: Array, head: Arr
 
     tokens = (vector(ref, slice(None), head) for ref in (x.beta, x.gate))
     heads = (None if ref is None else ref[head] for ref in (x.rate, x.bias))
-    scalars = TokenScalars(*tokens, *heads, vector(x.own_weight, slice(None), head))
+    scalars = TokenScalars._make((*tokens, *heads, vector(x.own_weight, slice(None), head)))
     return FetchedScalars(scalars, vector(varlen.documents, DOCUMENT), vector(varlen.valid))
 
 

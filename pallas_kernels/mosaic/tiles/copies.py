@@ -22,6 +22,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, Transposed, commi
 def start_copy(source: Window | Ref, destination: Tiles | Ref) -> None:
     """Into a tile, or from contiguous vectors into others. No warp may still be reading the destination."""
     if not isinstance(destination, Tiles):
+        assert not isinstance(source, Window)
         destination.set(source[...]) if interpreted() else cp_async.load_vectors(source, destination)
     elif interpreted():
         destination.plain[...] = _read(source, destination.plain.shape[1])
@@ -136,5 +137,5 @@ def _read(window: Window, width: int) -> Array:
     for index, limit in ((row, window.rows), (column, window.columns)):
         counts &= True if limit is None else index < limit
     if window.row_bits is not None:
-        counts &= jnp.where(row < 32, *window.row_bits) >> (row & 31) & 1 == 1
+        counts &= jnp.where(row < 32, window.row_bits[0], window.row_bits[1]) >> (row & 31) & 1 == 1
     return jnp.where(counts, place.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False), 0)

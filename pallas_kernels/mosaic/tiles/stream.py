@@ -28,6 +28,9 @@ class TileStream:
     `reads` is also asked about a few steps past the last, whose tiles are not copied.
     """
 
+    _first: Array | int
+    _per_step: int
+
     def __init__(
         self, ring: Tiles, steps: Array | int, reads: Callable[[Array], Reads], opening: Sequence[Window] = ()
     ) -> None:

@@ -187,7 +187,8 @@ class _ScalarGate(_Chunk):
         publish(*((work[_PAIRS + reader], factors.decayed(d, diagonal=False)) for reader, d in enumerate(pairs)))
         # The diagonal has no decay. Kept apart, it cannot drown the gate's gradient in rounding errors.
         key_tile = functools.partial(self._key_tile, diagonal(pairs[Q]))
-        sums = self.stream.loop(key_tile, _Sums(*[row_zeros()] * 3, [row_zeros()] * (2 * plan.finishes_l2norm)))
+        zero = row_zeros()
+        sums = self.stream.loop(key_tile, _Sums(zero, zero, zero, [zero] * (2 * plan.finishes_l2norm)))
         if plan.finishes_l2norm:
             self._finish_l2norm(sums.along)
         for kind, total in ((FROM_START, sums.from_start), (TO_END, sums.to_end), (CARRY, sums.carry)):

@@ -49,7 +49,7 @@ class Scanned(NamedTuple):
 
 def fwd_state(plan: Plan, keys: KeyInputs, v: Array, initial: Array | None, *, keep: bool) -> StateOutputs:
     """`keep` saves what the gradients need."""
-    shapes = Scanned(*output_shapes(plan, keep=keep)[:4])
+    shapes = Scanned._make((*output_shapes(plan, keep=keep)[:4], None))
     return StateOutputs(*_scan(plan, _Forward, keys, v, initial, shapes)[:4])
 
 
@@ -64,7 +64,7 @@ def piece_maps(plan: Plan, keys: KeyInputs, v: Array) -> AffineMap:
 
 
 def bwd_state(plan: Plan, keys: KeyInputs, do: Array, d_final: Array | None) -> Scanned:
-    return _scan(plan, _Backward, keys, do, d_final, Scanned(*output_shapes(plan, keep=True)[:3]))
+    return _scan(plan, _Backward, keys, do, d_final, Scanned._make((*output_shapes(plan, keep=True)[:3], None, None)))
 
 
 def state_gradient(plan: Plan, keys: KeyInputs, do: Array, d_final: Array | None) -> Array:
@@ -183,7 +183,7 @@ def _scan(
     vector_slots = 1 + -(-(slots - 1) // (1 + plan.key_tiles * (1 + plan.delta)))
     return launch(
         functools.partial(_kernel, plan, kind),
-        (keys._replace(scalars=None), tokens, start),
+        (keys._replace(scalars=None), tokens, start),  # type: ignore[arg-type]
         shapes,
         buffers(keys, slots, 1, vector_slots),
         name=f"linear_attention_streamed_{kind.name}",
