@@ -52,6 +52,7 @@ def loss_and_gradients(
     sample = jnp.dot(hidden, narrow[:, : min(vocabulary, _SAMPLED)], preferred_element_type=jnp.float32)
     blocks = tuple(map(in_blocks, (hidden, labels.astype(jnp.int32), valid, sample.max(1) + _MARGIN)))
     start, blocks = varying_alike((jnp.zeros_like(narrow, weight.dtype), blocks))
-    d_weight, (held, losses, dx) = lax.scan(step, start, blocks)
+    d_weight, per_block = lax.scan(step, start, blocks)
+    held, losses, dx = per_block
     known = jnp.all(~valid | ((labels >= 0) & (labels < vocabulary)))
     return held.all() & known, (losses.sum(), d_weight[:, :vocabulary], lax.collapse(dx, 0, 2)[:length])
