@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from lax_linear._ops.backends import passed_on
-from lax_linear._ops.checks import at_most, check_rank, check_shape, float_array
+from lax_linear._ops.checks import at_most, check_rank, check_shape, float_array, is_traced
 from lax_linear._ops.decoding.api import decode
-from lax_linear._ops.family.documents import at_last_valid, following, whole_rows
-from lax_linear._ops.family.rotation import angles_so_far, rotated
+from lax_linear._ops.derivatives import tangent_only
+from lax_linear._ops.family.documents import WholeRows, at_last_valid, following, whole_rows
+from lax_linear._ops.family.rotation import Pairs, angles_so_far
 from lax_linear._ops.family.steps import as_tokens, at_step, by_step, for_steps, refuse_options
-from lax_linear._ops.linear.api import attend, linear_attention, takes_weights
+from lax_linear._ops.linear.api import attend, linear_attention, takes_kernel, takes_weights
 from lax_linear._ops.linear.inputs import checked_operands, refuse_growth, split_scale
 from lax_linear._ops.scans.recurrence import checked_state
 from lax_linear._ops.sharding.sequence import describe_tokens
@@ -91,19 +92,27 @@ def mamba3(
     packing, piece = describe_tokens(options.get("sequence_axis"), x.q.shape, *forms)
     start, rows = _checked_state(initial_state, x, packing), whole_rows(x.q.shape[0], x.q.shape[1], options)
     x, wide = _Tokens._make(map(packing.keep_valid, x)), start.state.dtype
-    dt, trapezoid, angle = x.dt.astype(wide), x.trapezoid.astype(wide), start.angle
-    if x.angles.shape[3]:
-        turned, angle = angles_so_far(x.angles.astype(wide) * dt[..., None], angle, packing, piece)
-        x = x._replace(q=rotated(x.q, turned, interleaved), k=rotated(x.k, turned, interleaved))
-
+    dt, trapezoid = x.dt.astype(wide), x.trapezoid.astype(wide)
     from_next, from_first = following(rows.packing, rows.gather((1 - trapezoid) * dt))
-    state = None
-    if initial_state is not None:
-        state = start.state + from_first[..., None, None] * jnp.sum(start.k[..., None] * start.v[..., None, :], 1)
     own = trapezoid * dt
-    o, state = _weighted(x, own, own + rows.own(from_next), state, 1.0 if scale is None else scale, options)
-    last_k = at_last_valid(rows, jnp.repeat(x.k, x.v.shape[3] // x.k.shape[3], 3), start.k)
-    return o.reshape(jnp.shape(v)), Mamba3State(state, last_k, at_last_valid(rows, x.v, start.v), angle)
+    call = _Call(own, own + rows.own(from_next), from_first, initial_state is not None, rows, options)
+    scale, pairs = 1.0 if scale is None else scale, Pairs(x.angles.shape[3], interleaved)
+    if not pairs.number:
+        o, end = call.run(x, start, scale)
+        return o.reshape(jnp.shape(v)), end
+
+    steps = x.angles.astype(wide) * dt[..., None]
+    turned, angle = angles_so_far(steps, start.angle, packing, piece)
+    q, k = (jnp.repeat(a, x.v.shape[3] // a.shape[3], 3) for a in (x.q, x.k))
+    if call.rounds_gradients(x):
+        q, k = (pairs.rotated(a, lax.stop_gradient(turned)[:, :, None]) for a in (q, k))
+        x, start = x._replace(q=q, k=k), _turned(start, pairs, -tangent_only(start.angle))
+        o, end = _with_angle_gradient(call, x, start, scale, pairs, steps)
+        end = _turned(end, pairs, tangent_only(angle))
+    else:
+        q, k = (pairs.rotated(a.astype(wide), turned[:, :, None]) for a in (q, k))
+        o, end = call.run(x._replace(q=q, k=k), start, scale)
+    return o.reshape(jnp.shape(v)), end._replace(angle=angle)
 
 
 class _Tokens(NamedTuple):
@@ -147,33 +156,93 @@ def _checked_state(given: Mamba3State | None, x: _Tokens, packing: Packing) -> M
     )
 
 
-def _weighted(
-    x: _Tokens, own: Array, later: Array, state: Array | None, scale: ArrayLike, options: dict[str, Any]
-) -> tuple[Array, Array]:
+class _Call(NamedTuple):
     """Linear attention in which a token's pairs weigh `own` [B,T,HV] for its own queries, and `later` for the rest."""
-    length, rank, wide = x.q.shape[1], x.q.shape[2], own.dtype
-    options = {name: value for name, value in for_steps(options, length, rank).items() if value is not None}
-    name = options.get("implementation")
-    can_step = passed_on("decode", name) == name and not options.keys() & {"segment_ids", "sequence_axis"}
-    stepped = state is not None and can_step and at_most(length * rank, _STEPPED)
-    if rank == 1 and not stepped:
-        operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), x.g, None)
-        if takes_weights(operands, name):
-            o, state = attend(operands._replace(weights=TokenWeights(later, own)), scale, state, **options)
-            return o.astype(x.v.dtype), state
-    written = (x.v.astype(wide) * later[:, :, None, :, None]).astype(x.v.dtype)
-    tokens = map(as_tokens, (x.q, x.k, written, at_step(x.g, 0, rank)))
-    if state is not None and stepped:
-        o, state = decode(*tokens, state=state, scale=scale, **options)
-    else:
-        o, state = linear_attention(*tokens, initial_state=state, scale=scale, **options)
-    # Query r has seen the token's pairs up to r, with the wrong weight, and not yet the others.
-    seen = np.tri(rank, dtype=wide)[None, None, :, :, None]
-    static, traced = split_scale(scale, x.q.shape[4])
-    weights = (own[:, :, None, None] - seen * later[:, :, None, None]) * (
-        static if traced is None else traced.astype(wide)
-    )
-    scores = jnp.sum(x.q.astype(wide)[:, :, :, None] * x.k.astype(wide)[:, :, None], 5)
-    weights *= jnp.repeat(scores, x.v.shape[3] // x.k.shape[3], 4)
-    missing = jnp.sum(weights[..., None] * x.v.astype(wide)[:, :, None], 3)
-    return (by_step(o, rank).astype(wide) + missing).astype(o.dtype), state
+
+    own: Array
+    later: Array
+    carried: Array  # [·,HV]: what the pairs of the token before this call have yet to weigh
+    continues: bool
+    rows: WholeRows
+    options: dict[str, Any]
+
+    def run(self, x: _Tokens, start: Mamba3State, scale: ArrayLike) -> tuple[Array, Mamba3State]:
+        o, state = self._outputs(x, self.entering(start), scale)
+        last_k = at_last_valid(self.rows, jnp.repeat(x.k, x.v.shape[3] // x.k.shape[3], 3), start.k)
+        return o, Mamba3State(state, last_k, at_last_valid(self.rows, x.v, start.v), start.angle)
+
+    def rounds_gradients(self, x: _Tokens) -> bool:
+        """Whether a kernel would give dq and dk in 16 bits."""
+        operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), None, None)
+        narrow = operands.q.dtype.itemsize == 2
+        return narrow and not self._steps(x) and takes_kernel(operands, self.options.get("implementation"))
+
+    def entering(self, start: Mamba3State) -> Array | None:
+        if not self.continues:
+            return None
+        return start.state + self.carried[..., None, None] * jnp.sum(start.k[..., None] * start.v[..., None, :], 1)
+
+    def written(self, v: Array) -> Array:
+        return (v.astype(self.later.dtype) * self.later[:, :, None, :, None]).astype(v.dtype)
+
+    def step_options(self, x: _Tokens) -> dict[str, Any]:
+        options = for_steps(self.options, x.q.shape[1], x.q.shape[2])
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _steps(self, x: _Tokens) -> bool:
+        name = self.options.get("implementation")
+        whole = self.options.get("segment_ids") is None and self.options.get("sequence_axis") is None
+        few = at_most(x.q.shape[1] * x.q.shape[2], _STEPPED)
+        return self.continues and few and whole and passed_on("decode", name) == name
+
+    def _outputs(self, x: _Tokens, state: Array | None, scale: ArrayLike) -> tuple[Array, Array]:
+        own, later, rank, wide, options = self.own, self.later, x.q.shape[2], self.own.dtype, self.step_options(x)
+        if rank == 1 and not self._steps(x):
+            operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), x.g, None)
+            if takes_weights(operands, options.get("implementation")):
+                o, state = attend(operands._replace(weights=TokenWeights(later, own)), scale, state, **options)
+                return by_step(o, 1).astype(x.v.dtype), state
+        tokens = map(as_tokens, (x.q, x.k, self.written(x.v), at_step(x.g, 0, rank)))
+        if state is not None and self._steps(x):
+            o, state = decode(*tokens, state=state, scale=scale, **options)
+        else:
+            o, state = linear_attention(*tokens, initial_state=state, scale=scale, **options)
+        # Query r has seen the token's pairs up to r, with the wrong weight, and not yet the others.
+        seen = np.tri(rank, dtype=wide)[None, None, :, :, None]
+        static, traced = split_scale(scale, x.q.shape[4])
+        weights = own[:, :, None, None] - seen * later[:, :, None, None]
+        weights *= static if traced is None else traced.astype(wide)
+        scores = jnp.sum(x.q.astype(wide)[:, :, :, None] * x.k.astype(wide)[:, :, None], 5)
+        weights *= jnp.repeat(scores, x.v.shape[3] // x.k.shape[3], 4)
+        missing = jnp.sum(weights[..., None] * x.v.astype(wide)[:, :, None], 3)
+        return (by_step(o, rank).astype(wide) + missing).astype(o.dtype), state
+
+
+def _turned(state: Mamba3State, pairs: Pairs, angle: Array) -> Mamba3State:
+    turned = pairs.rotated(state.state.mT, angle[:, :, None]).mT
+    return state._replace(state=turned, k=pairs.rotated(state.k, angle[:, None]))
+
+
+def _with_angle_gradient(
+    call: _Call, x: _Tokens, start: Mamba3State, scale: ArrayLike, pairs: Pairs, steps: Array
+) -> tuple[Array, Mamba3State]:
+    """`call.run` for a q and k that are already rotated, with the derivatives in each token's `steps` of the angles.
+
+    Through q and k they would be sums over the rest of the document, in which all but the rounding cancels. But a turn
+    is an imaginary decay. So they are a per-channel gate's, with keys turned back by a right angle, and the kernels
+    form those locally.
+    """
+    o, end = call.run(x, start, scale)
+    q, k, v, g, state = lax.stop_gradient((x.q, x.k, call.written(x.v), x.g, call.entering(start)))
+
+    def turned_back(keys: Array) -> Array:
+        a, b = pairs.of(keys)
+        return jnp.concatenate([b, -a], -1)
+
+    rank, gate = q.shape[2], g.astype(steps.dtype)[..., None] + jnp.tile(tangent_only(steps), (1, 1, 1, 2))
+    tokens = map(as_tokens, (jnp.concatenate(pairs.of(q), 4), turned_back(k), v, at_step(gate, 0, rank)))
+    state = None if state is None else turned_back(state.mT).mT
+    scale = lax.stop_gradient(scale) if is_traced(scale) else scale
+    do, d_state = tangent_only(linear_attention(*tokens, initial_state=state, scale=scale, **call.step_options(x)))
+    (a, b), (da, db) = pairs.of(end.state.mT), jnp.split(d_state.mT, 2, 3)
+    return o + by_step(do, rank), end._replace(state=pairs.replaced(end.state.mT, a + da, b + db).mT)

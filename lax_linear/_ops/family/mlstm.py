@@ -11,7 +11,8 @@ from lax_linear._ops.backends import PLAIN
 from lax_linear._ops.checks import accumulator_dtype, check_rank, check_shape, float_array
 from lax_linear._ops.family.documents import WholeRows, at_ends, openings, scan_documents, whole_rows
 from lax_linear._ops.family.steps import refuse_options, token_packing
-from lax_linear._ops.linear.api import linear_attention
+from lax_linear._ops.linear.api import linear_attention, takes_kernel
+from lax_linear._ops.linear.inputs import checked_operands
 from lax_linear._ops.scans.recurrence import checked_state, choose
 
 # Up to here float32 holds the running maximum to a thousandth, so the decays made from it stay ≤ 0 but for rounding.
@@ -93,14 +94,20 @@ def mlstm(
     g = log_forget + (before - after)
     keys = packing.keep_valid(k).astype(wide) * jnp.exp(packing.keep_valid(i - after))[..., None]
 
-    read, memory = linear_attention(q, keys.astype(k.dtype), v, g, initial_state=memory, **options)
+    # A gate's gradient is a difference between the two calls, so they must see the same keys, and round little else.
+    if takes_kernel(checked_operands(q, k, v, None, None), options.get("implementation")):
+        keys = keys.astype(k.dtype).astype(wide)
+        tokens = q, keys.astype(k.dtype), v
+    else:
+        tokens = q, keys, v.astype(wide)
+    read, memory = linear_attention(*tokens, g, initial_state=memory, **options)
     if options.get("implementation") not in PLAIN:
         options["implementation"] = None
     ones = jnp.ones_like(keys[..., :1])
     total, normalizer = linear_attention(q.astype(wide), keys, ones, g, initial_state=normalizer[..., None], **options)
     floor = jnp.exp(-jnp.minimum(after, _MAX_FLOOR_EXPONENT))[..., None]
     o = read.astype(wide) / jnp.maximum(jnp.abs(total), floor)
-    return o.astype(read.dtype), MLSTMState(memory, normalizer[..., 0], log_scale)
+    return o.astype(v.dtype), MLSTMState(memory, normalizer[..., 0], log_scale)
 
 
 def _running_maximum(rows: WholeRows, log_forget: Array, i: Array, initial: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Rotary positions whose angles are running sums of the data."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,19 +50,25 @@ def _running_sums(opens: Array, steps: Array) -> Array:
     return _wrapped(lax.collapse(sums + choose(documents == 0, starts, 0.0), 1, 3)[:, :length])
 
 
-def rotated(x: Array, angles: Array, interleaved: bool) -> Array:
-    """[B,T,R,H,K] to [B,T,R,HV,K], for angles [B,T,HV,A]."""
-    x, count, half = jnp.repeat(x, angles.shape[2] // x.shape[3], 3), angles.shape[3], x.shape[4] // 2
-    cos, sin = (f(angles)[:, :, None] for f in (jnp.cos, jnp.sin))
+class Pairs(NamedTuple):
+    """The channels that turn, along the last axis."""
 
-    def turn(a: Array, b: Array) -> list[Array]:
-        a, b = a.astype(angles.dtype), b.astype(angles.dtype)
-        return [(a * cos - b * sin).astype(x.dtype), (a * sin + b * cos).astype(x.dtype)]
+    number: int
+    interleaved: bool
 
-    if interleaved:
-        pairs, rest = jnp.split(x, [2 * count], 4)
-        pairs = jnp.stack(turn(*jnp.unstack(pairs.reshape(*x.shape[:4], count, 2), axis=5)), 5)
-        return jnp.concatenate([lax.collapse(pairs, 4), rest], 4)
-    a, between, b, rest = jnp.split(x, [count, half, half + count], 4)
-    a, b = turn(a, b)
-    return jnp.concatenate([a, between, b, rest], 4)
+    def of(self, x: Array) -> tuple[Array, Array]:
+        if self.interleaved:
+            a, b = jnp.unstack(x[..., : 2 * self.number].reshape(*x.shape[:-1], self.number, 2), axis=-1)
+            return a, b
+        half = x.shape[-1] // 2
+        return x[..., : self.number], x[..., half : half + self.number]
+
+    def replaced(self, x: Array, a: Array, b: Array) -> Array:
+        a, b, half = a.astype(x.dtype), b.astype(x.dtype), x.shape[-1] // 2
+        if self.interleaved:
+            return jnp.concatenate([lax.collapse(jnp.stack([a, b], -1), -2), x[..., 2 * self.number :]], -1)
+        return jnp.concatenate([a, x[..., self.number : half], b, x[..., half + self.number :]], -1)
+
+    def rotated(self, x: Array, angles: Array) -> Array:
+        cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), (part.astype(angles.dtype) for part in self.of(x))
+        return self.replaced(x, a * cos - b * sin, a * sin + b * cos)

@@ -130,6 +130,10 @@ def attend(
     return o, state
 
 
+def takes_kernel(x: Operands, implementation: str | None) -> bool:
+    return backends.is_kernel(_choose(x, implementation))
+
+
 def takes_weights(x: Operands, implementation: str | None) -> bool:
     """Whether the implementation that would run `x` can apply `TokenWeights` to it."""
     name, op = _choose(x, implementation), "linear_attention"
