@@ -111,7 +111,7 @@ def test_pieces_that_fill_the_gpu_join_exactly(op, monkeypatch):
 @pytest.mark.parametrize(
     ("gate", "delta", "least_chunks", "launches", "packing"),
     [
-        pytest.param("raw_scalar", True, 5, 3, {}, id="gdn in halves", marks=[] if ON_GPU else slow),
+        pytest.param("raw_scalar", True, 5, 4, {}, id="gdn in halves", marks=[] if ON_GPU else slow),
         *(
             pytest.param(*case, marks=[] if ON_GPU else pytest.mark.exhaustive)
             for case in (

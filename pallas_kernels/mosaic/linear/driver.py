@@ -101,6 +101,8 @@ def _forward(
     scan = scans.fwd_state if plan.streamed else large_k_fwd_state if plan.large_k else fwd_state
     outputs = scan(plan, keys, v, initial, keep=for_gradients)
     saved = outputs._replace(final=None, o=None, intra=IntraChunk())
+    if not (plan.per_channel or plan.large_k or plan.streamed):
+        intra = intra._replace(qk=None)  # The backward pass makes its own.
     per_chunk = intra.completed(outputs.intra), saved
     residuals = Residuals(varlen, *shardable(per_chunk, "bH"), transition) if for_gradients else None
     o = chunking.join_tails(given(outputs.o), x.v.shape)
