@@ -87,18 +87,20 @@ class _Tiling:
     def fold(self, arrays: Any, block: Array, body: Callable[..., Any], carry: Any = None) -> Any:
         """`body(turn, place, carry, *values)` for each of the block's tiles."""
 
+        ahead = self.threads < _MOST_THREADS  # So many threads have no registers for a second tile.
+
         def fetch(turn: Array) -> list[Any]:
             place = self.place(block + turn * self.blocks)
             return [None if a is None else threads.fetch(a, place, cache=".nc") for a in arrays]
 
-        def step(turn: Array, both: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-            upcoming = fetch(turn + 1)
+        def step(turn: Array, both: tuple[Any, Any]) -> tuple[Any, Any]:
+            upcoming, current = (fetch(turn + 1), both[1]) if ahead else (None, fetch(turn))
             threads.keep_order()
-            values = (a and a.value for a in both[1])
+            values = (a and a.value for a in current)
             return body(turn, self.place(block + turn * self.blocks), both[0], *values), upcoming
 
         turns = lax.div(self.tiles - block + (self.blocks - 1), jnp.int32(self.blocks))
-        return lax.fori_loop(jnp.int32(0), turns, step, (carry, fetch(jnp.int32(0))))[0]
+        return lax.fori_loop(jnp.int32(0), turns, step, (carry, fetch(jnp.int32(0)) if ahead else None))[0]
 
     def launch(self, kernel: Callable[..., None], arrays: Any, weight: Array, results: Any, name: str) -> Any:
         flat = jax.tree.map(lambda a: a.reshape(self.rows, self.channels), arrays)
