@@ -20,6 +20,7 @@ from lax_linear._ops.refusal import spoiled
 from lax_linear._ops.sharding.sequence import piece_positions
 from lax_linear.models.activation_sharding import on_any_mesh, unsplit_hidden
 from lax_linear.models.block import Block
+from lax_linear.models.block_list import BlockList
 from lax_linear.models.cache import Cache
 from lax_linear.models.config import Config, LayerConfig
 from lax_linear.models.embedding import (
@@ -36,7 +37,7 @@ from lax_linear.models.parameters import Builder
 from lax_linear.models.prediction_head import PredictionHead
 from lax_linear.models.projections import is_plain, matrix_of
 from lax_linear.models.remat import Remat, checked_remat, recomputed
-from lax_linear.models.stack import BlockList, BlockStack, Step
+from lax_linear.models.stack import BlockStack, Step
 from lax_linear.models.updates import detached, keeping_updates
 
 # Up to this many tokens, copying weights and states out of their stacks would cost more than the step itself.

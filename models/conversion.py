@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from lax_linear.models.block import Block
+from lax_linear.models.block_list import BlockList
 from lax_linear.models.causal_lm import CausalLM
 from lax_linear.models.config import Config
-from lax_linear.models.stack import BlockList, BlockStack
+from lax_linear.models.stack import BlockStack
 
 _NORMS = ("mixer_norm", "mixer_post_norm", "mlp_norm", "mlp_post_norm")
 # The settings that each part outside the blocks depends on.

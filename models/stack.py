@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from lax_linear.models.config import LayerConfig
 from lax_linear.models.experts import MoE
 from lax_linear.models.mixers.base import Mixer
 from lax_linear.models.parameters import Builder
+from lax_linear.models.runs import Run as Run
+from lax_linear.models.runs import find_runs, one_by_one
 from lax_linear.models.updates import Updates, apply_updates, detached, tracked, warning_when_written
 from lax_linear.pallas_kernels.target import current_target
 
@@ -28,48 +30,6 @@ _SMALL_BYTES, _SMALL_SHARE = 2**20, 1 / 32
 _ONLY_A_COPY = "model.blocks[i] is a copy, so this does not change the model; create or load it with editable=True"
 
 
-class Run(NamedTuple):
-    """`repeats` times a pattern of `period` layers, from layer `start`."""
-
-    start: int
-    period: int = 1
-    repeats: int = 1
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.period * self.repeats
-
-    def stacks(self) -> list[range]:
-        """For each place in the pattern, the layers that stand there."""
-        return [range(first, self.stop, self.period) for first in range(self.start, self.start + self.period)]
-
-
-def find_runs(layers: Sequence[Any]) -> tuple[Run, ...]:
-    """Cover the layers with runs that leave the fewest blocks to compile."""
-    count = len(layers)
-    kinds = np.array([layers.index(layer) for layer in layers])
-    # From each layer on: the fewest blocks, and the run to begin with.
-    blocks, first = np.zeros(count + 1, int), {}
-    # For each period, how many layers in a row from `start` equal the one that much later.
-    periods, matching = np.arange(count), np.zeros(count, int)
-    for start in reversed(range(count)):
-        rest = count - start
-        matching[:rest] = np.where(kinds[start:] == kinds[start], matching[:rest] + 1, 0)
-        blocks[start], first[start] = 1 + blocks[start + 1], Run(start)
-        for period in np.flatnonzero(matching >= periods)[1:].tolist():
-            if period > blocks[start]:
-                break
-            most = 1 + int(matching[period]) // period
-            after = blocks[start + most * period : start + period : -period]
-            run = Run(start, period, most - int(after.argmin()))
-            if (period + after.min(), -run.repeats) < (blocks[start], -first[start].repeats):
-                blocks[start], first[start] = period + after.min(), run
-    runs = [first[0]]
-    while runs[-1].stop < count:
-        runs.append(first[runs[-1].stop])
-    return tuple(runs)
-
-
 class BlockStack(nnx.Module):
     """Attribute `layer_i` is a `Block` whose parameters lead with an axis over layer i and its repeats."""
 
@@ -77,18 +37,18 @@ class BlockStack(nnx.Module):
     copies: list[list[jax.Array | None]] | None = None
 
     def __init__(self, layers: Sequence[LayerConfig], builder: Builder, scan_layers: bool) -> None:
-        self.scans, self.runs = scan_layers, find_runs(layers) if scan_layers else _one_by_one(len(layers))
-        keys = _layer_keys(builder.rngs, len(layers))
+        self.scans, self.runs = scan_layers, find_runs(layers) if scan_layers else one_by_one(len(layers))
+        keys = layer_keys(builder.rngs, len(layers))
         for name, stack in self.stacks().items():
             own_keys = {stream: own[stack.start : stack.stop : stack.step] for stream, own in keys.items()}
-            setattr(self, name, jax.vmap(functools.partial(_create, layers[stack.start], builder))(own_keys))
+            setattr(self, name, jax.vmap(functools.partial(create_block, layers[stack.start], builder))(own_keys))
 
     @staticmethod
     def of(blocks: Sequence[Block], scan_layers: bool) -> "BlockStack":
         """Copies of these blocks, stacked."""
         result = _without_blocks(BlockStack)
         result.scans = scan_layers
-        result.runs = find_runs(list(map(jax.tree.structure, blocks))) if scan_layers else _one_by_one(len(blocks))
+        result.runs = find_runs(list(map(jax.tree.structure, blocks))) if scan_layers else one_by_one(len(blocks))
         for name, stack in result.stacks().items():
             setattr(result, name, _stack([blocks[layer] for layer in stack]))
         return result
@@ -216,84 +176,19 @@ class BlockStack(nnx.Module):
         return _with_experts_in(stacked, repeat, block)
 
 
-class BlockList(BlockStack):
-    """The blocks of an editable model: attribute `layer_i` is layer i's own `Block`, with plain shapes.
-
-    As in a list, blocks may be replaced, deleted and inserted.
-    """
-
-    def __init__(self, layers: Sequence[LayerConfig], builder: Builder) -> None:
-        self.scans, self.runs, keys = True, (), _layer_keys(builder.rngs, len(layers))
-        self._assign([_create(config, builder, _take(keys, layer)) for layer, config in enumerate(layers)])
-
-    def __getitem__(self, layer: int) -> Block:
-        return self.block(layer)
-
-    def __setitem__(self, layer: int, block: Block) -> None:
-        self._edit(lambda blocks: blocks.__setitem__(layer, block))
-
-    def __delitem__(self, layer: int | slice) -> None:
-        self._edit(lambda blocks: blocks.__delitem__(layer))
-
-    def insert(self, layer: int, block: Block) -> None:
-        self._edit(lambda blocks: blocks.insert(layer, block))
-
-    def append(self, block: Block) -> None:
-        self.insert(len(self), block)
-
-    def _edit(self, change: Callable[[list[Block]], None]) -> None:
-        blocks = list(self)
-        change(blocks)
-        self._assign(blocks)
-
-    def _assign(self, blocks: list[Block]) -> None:
-        if not blocks or not all(isinstance(block, Block) for block in blocks):
-            raise TypeError("a model's blocks must be one or more Blocks; wrap a block's mixer or MLP, or subclass it")
-        for name in self.stacks():
-            delattr(self, name)
-        self.runs = _one_by_one(len(blocks))
-        for name, block in zip(self.stacks(), blocks, strict=True):
-            setattr(self, name, block)
-
-    def locate(self, layer: int) -> tuple[Block, Any]:
-        return getattr(self, f"layer_{range(len(self))[layer]}"), None
-
-    def for_decoding(self) -> Self:
-        result = detached(self)
-        result.copies = nnx.data([])
-        return result
-
-    def apply(
-        self, step: Step, carry: Any, inputs: Sequence[Any] | None = None, *, scan: bool, inference: bool = False
-    ) -> tuple[Any, list]:
-        outputs = []
-        for block, item in zip(self, [None] * len(self) if inputs is None else inputs, strict=True):
-            if self.copies is None:
-                carry, output = step(block, carry, item)
-            else:
-                (carry, output), updates = tracked(step, detached(block), carry, item)
-                self._write_back(block, updates)
-            outputs.append(output)
-        return carry, outputs
-
-
 def _without_blocks(cls: type[BlockStack]) -> BlockStack:
     result = cls.__new__(cls)
     vars(result).update(vars(nnx.Module()))  # Flax's own bookkeeping
     return result
 
 
-def _one_by_one(count: int) -> tuple[Run, ...]:
-    return tuple(map(Run, range(count)))
-
-
-def _layer_keys(rngs: nnx.Rngs, count: int) -> dict[str, jax.Array]:
+def layer_keys(rngs: nnx.Rngs, count: int) -> dict[str, jax.Array]:
     """A key for each layer in each stream. The parameters come from the layers' default stream."""
     others = {name: stream for name, stream in rngs.items() if name not in ("default", "params")}
     return {name: jax.random.split(stream(), count) for name, stream in ({"default": rngs.params} | others).items()}
 
 
-def _create(config: LayerConfig, builder: Builder, keys: dict[str, jax.Array]) -> Block:
+def create_block(config: LayerConfig, builder: Builder, keys: dict[str, jax.Array]) -> Block:
     return Block(config, dataclasses.replace(builder, rngs=nnx.Rngs(**keys)))
 
 

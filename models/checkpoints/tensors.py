@@ -12,10 +12,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from lax_linear.models.block_list import BlockList
 from lax_linear.models.causal_lm import CausalLM
 from lax_linear.models.config import Config
 from lax_linear.models.parameters import parameter_name
-from lax_linear.models.stack import BlockList
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]  # With a start and a stop on every axis.

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lax_linear import models
-from lax_linear.models.stack import Run, find_runs
+from lax_linear.models.runs import Run, find_runs
 from tests.models.support import GDN, GLA, KDA, RETNET, small_config
 
 
