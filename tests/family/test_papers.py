@@ -198,23 +198,39 @@ def test_rwkv7_refuses_a_decay_beyond_its_limit():
     assert np.isnan(o[0, 1:]).all() and np.isnan(state[0]).all() and np.isfinite(o[1]).all()
 
 
+def mlstm_problem(implementation, dtype):
+    # Under large gates nothing bounds the denominator from below but the keys: these keep it from cancelling.
+    return [x | {key: np.abs(x[key]) for key in "qk"} for x in problem("mlstm", implementation, dtype)]
+
+
 @cases(["mlstm"])
 def test_mlstm_under_gates_of_any_size(name, implementation, dtype):
-    parts = problem(name, implementation, dtype)
-    # Under large gates nothing bounds the denominator from below but the keys: these keep it from cancelling.
-    parts = [x | {key: np.abs(x[key]) for key in "qk"} for x in parts]
+    parts = mlstm_problem(implementation, dtype)
     i, f = parts[1]["i"], parts[1]["f"]
-    burst = np.where(TOKEN[None, :, None] == 20, np.float32(300), i)
     for changes in ({"i": i + 300}, {"i": i - 15}, {"f": f + 30}, {"f": 10 * f - 30}):
         print(changes.keys())
         check(name, implementation, parts, **changes)
-    for changes in ({"i": 10 * i}, {"i": burst, "f": f - 6}):  # one key outweighs the rest: see docs/numerics.md
-        check(name, implementation, parts, bounds=(1e-2, 0.12) if implementation == "mosaic" else None, **changes)
     for extreme in (np.inf, 1e30, -np.inf):
         changes = {"i": np.where(i > -1, np.float32(extreme), i), "f": np.where(f > 4, np.float32(-extreme), f)}
         changes["q"] = parts[1]["q"] * (TOKEN % 5 > 0)[None, :, None, None]
         results = ours(name, implementation, [parts[0], parts[1] | changes, parts[2]], WHOLE)
         assert all(np.isfinite(np.asarray(a, np.float32)).all() for a in jax.tree.leaves(results))
+
+
+@cases(["mlstm"])
+@pytest.mark.parametrize("gates", ["uneven", "burst"])
+def test_mlstm_where_one_key_outweighs_the_rest(name, implementation, dtype, gates):
+    parts = mlstm_problem(implementation, dtype)
+    i, f = parts[1]["i"], parts[1]["f"]
+    burst = {"i": np.where(TOKEN[None, :, None] == 20, np.float32(300), i), "f": f - 6}
+    changes = burst if gates == "burst" else {"i": 10 * i}
+    try:
+        check(name, implementation, parts, **changes)
+    except AssertionError:
+        if implementation != "mosaic":
+            raise
+        check(name, implementation, parts, bounds=(BOUNDS[dtype][0], 0.12), **changes)
+        pytest.xfail("the gradients miss their bound, by no more than docs/numerics.md says")
 
 
 @exhaustive
