@@ -116,6 +116,7 @@ def test_pieces_that_fill_the_gpu_join_exactly(op, monkeypatch):
             pytest.param(*case, marks=[] if ON_GPU else pytest.mark.exhaustive)
             for case in (
                 ("scalar", False, 5, 3, {"segment_ids": (np.arange(260) > 200)[None].astype(int)}),
+                ("scalar", True, 5, 4, {"segment_ids": (np.arange(260) > 200)[None].astype(int)}),
                 ("channel", False, 5, 5, {}),
                 ("raw_channel", True, 2, 5, {"cu_seqlens": np.array([0, 30, 260])}),
                 ("raw_scalar", True, 1, 7, {"cu_seqlens": np.array([0, 250])}),
