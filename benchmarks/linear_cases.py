@@ -46,6 +46,7 @@ def all_cases() -> Iterator[Case]:
         yield from (Case(name, op, "train", "strong") for op in PER_CHANNEL)
         yield from (Case(name, op, "values") for op in ("gdn", "gla"))
     yield from (Case("mosaic", op, "train", "sm_80") for op in OPS)
+    yield from (Case("xla", op, "train") for op in ("gdn", "kda"))
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
     yield from (Case(name, op, shape) for name in ("jla", "mosaic") for op, shape in FAMILY.items())
     # FLA compiles and tunes for minutes at each shape.

@@ -15,18 +15,19 @@ from lax_linear.pallas_kernels.operands import Operands, Options
 from lax_linear.pallas_kernels.packing import Packing
 
 _EXACT = lax.Precision.HIGHEST
+_LARGEST_FUSED_PRODUCT = 16  # A matrix unit would pad blocks this small, while sums fuse with their neighbours.
 
 
 class Chunk(NamedTuple):
-    """One chunk's part in the scan. Leading axes are [B,HV]; C is the chunk's length."""
+    """One chunk's part in the scan. Leading axes are [B,HV]; C is the chunk's length.
 
-    scores: Array  # [C,C]: decayed q·k
-    q: Array  # [C,K], decayed from the chunk's start
-    k_write: Array  # [C,K], decayed to its end
+    Matrices that multiply the same operand are stacked, as a step of the scan is bound by its number of launches.
+    """
+
+    read: Array  # [C or 2C,K]: q decayed from the chunk's start, and below it the delta rule's w
+    write: Array  # [C+K,C]: decayed q·k, and below it kᵀ decayed to the chunk's end
     carry: Array  # [K or 1]: the decay of the whole chunk
-    v: Array  # [C,V]
-    k_read: Array | None  # [C,K], decayed from the start
-    solve: Array | None  # [C,C]: turns prediction errors into the delta rule's updates
+    v: Array  # [C,V]: with the delta rule, the updates that an empty state would get
 
 
 def linear_attention(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array]:
@@ -73,82 +74,95 @@ def _own_states(tokens: tuple, states: Array, boundaries: Array, documents: Arra
 
 
 def _advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
-    u = chunk.v
-    if chunk.solve is not None and chunk.k_read is not None:
-        u = jnp.matmul(chunk.solve, u - chunk.k_read @ state, precision=_EXACT)
-    o = chunk.q @ state + chunk.scores @ u
-    return chunk.carry[..., None] * state + chunk.k_write.mT @ u, o
+    size = chunk.v.shape[-2]
+    from_state, predicted = jnp.split(chunk.read @ state, [size], -2)
+    u = chunk.v - predicted if predicted.shape[-2] else chunk.v
+    from_chunk, written = jnp.split(chunk.write @ u, [size], -2)
+    return chunk.carry[..., None] * state + written, from_state + from_chunk
 
 
 def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
     """Everything that needs no state, for all chunks at once: [chunks,B,C,HV,·] to [chunks,B,HV,…]."""
     q, k, v, g, beta, read_key = jax.tree.map(lambda a: a.swapaxes(2, 3), tokens)
     read_key = k if read_key is None else read_key
-    g, size = clamp_log_decay(g), q.shape[3]
-    spans = decay_spans(size).astype(g.dtype)
-    from_start, to_end = _decay_over(spans[-2], g), _decay_over(spans[-1], g)
+    size = q.shape[3]
+    g = jnp.moveaxis(clamp_log_decay(g), 3, 0)
+    from_start, to_end = (_decay_over(span, g) for span in decay_spans(size)[-2:].astype(g.dtype))
     visible = jnp.tri(size, dtype=bool)[None, None, None]
     if documents is not None:
         column = documents[:, :, None, :, None]
         visible = visible & (column == column.mT)
         from_start = jnp.where(column == 0, from_start, 0.0)
         to_end = jnp.where(column == column[..., -1:, :], to_end, 0.0)
-    readers = q[None] if beta is None else jnp.stack([q, read_key])
     pairs = _scalar_pairs if g.shape[-1] == 1 else _channel_pairs
-    scores = jnp.where(visible[None], pairs(readers, k, g), 0.0)
-    chunk = Chunk(scores[0], q * from_start, k * to_end, from_start[..., -1, :], v, None, None)
+    scores = [jnp.where(visible, a, 0.0) for a in pairs([q] if beta is None else [q, read_key], k, g)]
+    chunk = Chunk(q * from_start, jnp.concatenate([scores[0], (k * to_end).mT], -2), from_start[..., -1, :], v)
     if beta is None:
         return chunk
-    return chunk._replace(k_read=read_key * from_start, solve=_unit_lower_inverse(beta * scores[1]) * beta.mT)
+    solve = _unit_lower_inverse(beta * scores[1]) * beta.mT
+    w, u = (jnp.matmul(solve, a, precision=_EXACT) for a in (read_key * from_start, v))  # the WY representation
+    return chunk._replace(read=jnp.concatenate([chunk.read, w], -2), v=u)
 
 
 def _decay_over(span: Array | np.ndarray, g: Array) -> Array:
+    """The decay [...,rows,·] over each row of `span`. With the tokens first in `g`, nothing is transposed for it."""
     # Local sums: differences of one running sum lose digits under strong gates, and their gradients cancel.
-    return jnp.exp(jnp.einsum("it,...tc->...ic", span, g, precision=_EXACT))
+    return jnp.moveaxis(jnp.exp(jnp.tensordot(span, g, 1, precision=_EXACT)), 0, -2)
 
 
-def _scalar_pairs(readers: Array, k: Array, g: Array) -> Array:
+def _products(readers: list[Array], k: Array) -> list[Array]:
+    """q·k, and the read key's, whose rounding the inverse would magnify where keys repeat."""
+    return [jnp.matmul(a, k.mT, precision=precision) for a, precision in zip(readers, (None, _EXACT), strict=False)]
+
+
+def _scalar_pairs(readers: list[Array], k: Array, g: Array) -> list[Array]:
     """Decayed reader·key for every pair of tokens; only the lower triangle is meaningful."""
-    size = k.shape[-2]
-    after_key = jnp.where(jnp.tri(size, k=-1, dtype=bool)[None, None, None], g, 0.0)
-    return jnp.matmul(readers, k.mT[None], precision=_EXACT) * _decay_over(np.tri(size, dtype=g.dtype), after_key)[None]
+    so_far = jnp.tri(k.shape[-2], dtype=g.dtype)
+    between = so_far[:, None] * (1 - so_far)[None]
+    decay = jnp.exp(jnp.einsum("t...,ijt->...ij", g[..., 0], between, precision=_EXACT))
+    return [a * decay for a in _products(readers, k)]
 
 
-def _channel_pairs(readers: Array, k: Array, g: Array) -> Array:
+def _channel_pairs(readers: list[Array], k: Array, g: Array) -> list[Array]:
     """The same for per-channel gates, level by level as `decay_spans` explains."""
     size = k.shape[-2]
-    distance = np.bitwise_xor(*np.indices((size, size)))[None, None, None, None]
+    distance = np.bitwise_xor(*np.indices((size, size)))[None, None, None]
     spans = decay_spans(size)[:-2].astype(g.dtype)
-    at_level = distance[None] >> np.arange(len(spans)).reshape(-1, 1, 1, 1, 1, 1, 1) == 1
+    at_level = distance[None] >> np.arange(len(spans)).reshape(-1, 1, 1, 1, 1, 1) == 1
 
     @jax.checkpoint
-    def level_pairs(span: Array, selected: Array) -> Array:
+    def level_pairs(span: Array, selected: Array) -> list[Array]:
         decay = _decay_over(span, g)
-        return jnp.where(selected, jnp.matmul(readers * decay[None], (k * decay).mT[None], precision=_EXACT), 0.0)
+        return [jnp.where(selected, a, 0.0) for a in _products([a * decay for a in readers], k * decay)]
 
-    diagonal = jnp.where(distance == 0, jnp.sum(readers * k[None], -1, keepdims=True), 0.0)
-    return lax.scan(lambda total, level: (total + level_pairs(*level), None), diagonal, (spans, at_level))[0]
+    def add_level(totals: list[Array], level: tuple) -> tuple[list[Array], None]:
+        return jax.tree.map(jnp.add, totals, level_pairs(*level)), None
+
+    diagonals = [jnp.where(distance == 0, jnp.sum(a * k, -1, keepdims=True), 0.0) for a in readers]
+    return lax.scan(add_level, diagonals, (spans, at_level))[0]
 
 
 @jax.custom_jvp
 def _unit_lower_inverse(a: Array) -> Array:
     """(I + strict lower triangle of a)⁻¹ by block doubling, which stays accurate for repeated keys."""
-    size = a.shape[-1]
-    distance = np.bitwise_xor(*np.indices((size, size)))[None, None, None]
-    a = jnp.tril(a, -1)
-
-    def double(level: Array, inverse: Array) -> Array:
-        return inverse - _sandwich(inverse, jnp.where(jnp.asarray(distance, level.dtype) >> level == 1, a, 0.0))
-
-    pairs = jnp.where(distance == 0, 1.0, jnp.where(distance == 1, -a, 0.0))
-    return lax.fori_loop(1, size.bit_length() - 1, double, pairs)
+    half = a.shape[-1] // 2
+    if half == 0:
+        return jnp.ones_like(a)
+    first, second = jnp.unstack(_unit_lower_inverse(jnp.stack([a[..., :half, :half], a[..., half:, half:]])))
+    corner = -_sandwich(second, a[..., half:, :half], first)
+    return jnp.block([[first, jnp.zeros_like(corner)], [corner, second]])
 
 
 @_unit_lower_inverse.defjvp
 def _unit_lower_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _unit_lower_inverse(primals[0])
-    return inverse, -_sandwich(inverse, jnp.tril(tangents[0], -1))
+    return inverse, -_sandwich(inverse, jnp.tril(tangents[0], -1), inverse)
 
 
-def _sandwich(outer: Array, inner: Array) -> Array:
-    return jnp.matmul(jnp.matmul(outer, inner, precision=_EXACT), outer, precision=_EXACT)
+def _sandwich(left: Array, middle: Array, right: Array) -> Array:
+    def product(a: Array, b: Array) -> Array:
+        if a.shape[-1] <= _LARGEST_FUSED_PRODUCT:
+            return jnp.sum(a[..., None] * b[..., None, :, :], -2)
+        return jnp.matmul(a, b, precision=_EXACT)
+
+    return product(product(left, middle), right)
