@@ -20,7 +20,8 @@ def test_a_trained_model_beats_the_bigram_and_continues_a_prompt(tmp_path, capsy
     output = capsys.readouterr().out
     model, bigram = losses(output)
     assert model < 0.7 * bigram
-    assert "implementation: xla (rms_norm), xla (linear_attention)" in output and "sample:" in output
+    assert "implementation: xla (swiglu), xla (rms_norm), xla (linear_attention), xla (causal_conv1d) on" in output
+    assert "sample:" in output
     assert main(["generate", out, "--prompt", "17: the c", "--temperature", "0", "--max-new-tokens", "9"]) == 0
     assert capsys.readouterr().out == "17: the cat sat on\n"
 
