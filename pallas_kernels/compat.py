@@ -26,9 +26,9 @@ def mosaic_internals() -> tuple[Any, ...]:
 
 
 def inline_reference(*, writes: bool) -> Any:
-    """The type of a reference for `inline_mgpu`. From 0.12.2 on, one that counts as written cannot be an input."""
+    """The type of a reference for `inline_mgpu`. A JAX that can mark it read-only needs that mark on inputs."""
     backend: Any = pallas_backend("mosaic_gpu")
-    return backend.RefType(write=writes) if JAX_VERSION >= (0, 12, 2) else backend.RefType()
+    return backend.RefType(write=writes) if hasattr(backend.RefType, "write") else backend.RefType()
 
 
 # XLA refuses options whose names it does not know.
