@@ -1,5 +1,6 @@
 """The recurrence in chunks of matrix products, in plain JAX."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from lax_linear.pallas_kernels.operands import Operands, Options
 from lax_linear.pallas_kernels.packing import Packing
 
 _EXACT = lax.Precision.HIGHEST
-_LARGEST_FUSED_PRODUCT = 16  # A matrix unit would pad blocks this small, while sums fuse with their neighbours.
 
 
 class Chunk(NamedTuple):
@@ -24,10 +24,11 @@ class Chunk(NamedTuple):
     Matrices that multiply the same operand are stacked, as a step of the scan is bound by its number of launches.
     """
 
-    read: Array  # [C or 2C,K]: q decayed from the chunk's start, and below it the delta rule's w
+    read: Array  # [C or 2C,K]: q decayed from the chunk's start, and below it the delta rule's read key
     write: Array  # [C+K,C]: decayed q·k, and below it kᵀ decayed to the chunk's end
     carry: Array  # [K or 1]: the decay of the whole chunk
-    v: Array  # [C,V]: with the delta rule, the updates that an empty state would get
+    v: Array  # [C,V]
+    solve: Array | None = None  # [C,C]: turns prediction errors into the delta rule's updates
 
 
 def linear_attention(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array]:
@@ -76,7 +77,8 @@ def _own_states(tokens: tuple, states: Array, boundaries: Array, documents: Arra
 def _advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
     size = chunk.v.shape[-2]
     from_state, predicted = jnp.split(chunk.read @ state, [size], -2)
-    u = chunk.v - predicted if predicted.shape[-2] else chunk.v
+    # Solving for v and the keys before the scan would save a product here, but loses digits where keys repeat.
+    u = chunk.v if chunk.solve is None else jnp.matmul(chunk.solve, chunk.v - predicted, precision=_EXACT)
     from_chunk, written = jnp.split(chunk.write @ u, [size], -2)
     return chunk.carry[..., None] * state + written, from_state + from_chunk
 
@@ -100,8 +102,7 @@ def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
     if beta is None:
         return chunk
     solve = _unit_lower_inverse(beta * scores[1]) * beta.mT
-    w, u = (jnp.matmul(solve, a, precision=_EXACT) for a in (read_key * from_start, v))  # the WY representation
-    return chunk._replace(read=jnp.concatenate([chunk.read, w], -2), v=u)
+    return chunk._replace(read=jnp.concatenate([chunk.read, read_key * from_start], -2), solve=solve)
 
 
 def _decay_over(span: Array | np.ndarray, g: Array) -> Array:
@@ -149,20 +150,17 @@ def _unit_lower_inverse(a: Array) -> Array:
     if half == 0:
         return jnp.ones_like(a)
     first, second = jnp.unstack(_unit_lower_inverse(jnp.stack([a[..., :half, :half], a[..., half:, half:]])))
-    corner = -_sandwich(second, a[..., half:, :half], first)
+    corner = -functools.reduce(_product_in_order, (second, a[..., half:, :half], first))
     return jnp.block([[first, jnp.zeros_like(corner)], [corner, second]])
 
 
 @_unit_lower_inverse.defjvp
 def _unit_lower_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _unit_lower_inverse(primals[0])
-    return inverse, -_sandwich(inverse, jnp.tril(tangents[0], -1), inverse)
+    left = jnp.matmul(inverse, jnp.tril(tangents[0], -1), precision=_EXACT)
+    return inverse, -jnp.matmul(left, inverse, precision=_EXACT)
 
 
-def _sandwich(left: Array, middle: Array, right: Array) -> Array:
-    def product(a: Array, b: Array) -> Array:
-        if a.shape[-1] <= _LARGEST_FUSED_PRODUCT:
-            return jnp.sum(a[..., None] * b[..., None, :, :], -2)
-        return jnp.matmul(a, b, precision=_EXACT)
-
-    return product(product(left, middle), right)
+def _product_in_order(a: Array, b: Array) -> Array:
+    """`a @ b`, summed term by term. Repeated keys give terms of alternating sign, whose strided sums would grow."""
+    return functools.reduce(jnp.add, (a[..., i : i + 1] * b[..., i : i + 1, :] for i in range(a.shape[-1])))
