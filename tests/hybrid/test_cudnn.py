@@ -53,7 +53,12 @@ def test_a_mapped_backward_pass_loops_past_the_limit(gpu_present, batch, loops):
 def cudnn_calls(mesh, fn, *arguments):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(fn).trace(*arguments).lower(lowering_platforms=("cuda",))
-        program = lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
+        try:
+            program = lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
+        except jax.errors.JaxRuntimeError as error:
+            if "deviceless cuDNN compilation is not enabled" not in str(error):
+                raise
+            pytest.skip("this JAX compiles cuDNN's calls only on a GPU")
     assert "CustomSPMDPartitioning" not in program
     return re.findall(r'.*custom_call_target="__cudnn\$fmha.*', program)
 
