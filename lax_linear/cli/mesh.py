@@ -75,5 +75,5 @@ def shardings(tree: Any) -> Any:
     from lax_linear import models
 
     if (mesh := jax.sharding.get_mesh()).empty:
-        return jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(jax.devices()[0]), tree)
+        return jax.tree.map(lambda _: jax.sharding.make_single_device_sharding(jax.devices()[0]), tree)
     return models.parameter_shardings(tree, mesh, fsdp="data", tensor="model")

@@ -182,7 +182,9 @@ def _loaded(leaf: _Leaf, read: Read, sharding: Sharding | None) -> jax.Array:
     shards = []
     for bounds, devices in holders.items():
         values = piece(tuple(slice(*axis) for axis in bounds))
-        places = [jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in devices]
+        places = [
+            jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind) for device in devices
+        ]
         # Devices that shared one buffer would overwrite each other's once it is donated.
         own = [values if place is places[0] or devices[0].platform != "cpu" else values.copy() for place in places]
         shards += jax.block_until_ready(jax.device_put(own, places, may_alias=True))

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 from jax import P
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, make_single_device_sharding
 
 from lax_linear.models.decoding_loop import for_decoding
 from lax_linear.models.engine.layers import is_paged
@@ -21,7 +21,9 @@ class Placement:
         self.mesh = mesh and jax.sharding.Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape))
         self.whole: Any
         if self.mesh is None:
-            self.whole = SingleDeviceSharding(*jax.device_put(networks.model.embed.embedding.get_value()).devices())
+            self.whole = make_single_device_sharding(
+                *jax.device_put(networks.model.embed.embedding.get_value()).devices()
+            )
         else:
             self.whole = NamedSharding(self.mesh, P())
         self._weights = [NamedSharding(self.mesh, own.spec) if self.mesh and own else self.whole for _, own in named]
