@@ -9,7 +9,7 @@ from lax_linear.models.block import Block
 from lax_linear.models.config import LayerConfig
 from lax_linear.models.parameters import Builder
 from lax_linear.models.runs import one_by_one
-from lax_linear.models.stack import BlockStack, Step, create_block, layer_keys
+from lax_linear.models.stack import BlockStack, Step, create_block, layer_keys, take_layer
 from lax_linear.models.updates import detached, tracked
 
 
@@ -21,8 +21,7 @@ class BlockList(BlockStack):
 
     def __init__(self, layers: Sequence[LayerConfig], builder: Builder) -> None:
         self.scans, self.runs, keys = True, (), layer_keys(builder.rngs, len(layers))
-        own_keys = [{stream: own[layer] for stream, own in keys.items()} for layer in range(len(layers))]
-        self._assign([create_block(config, builder, own) for config, own in zip(layers, own_keys, strict=True)])
+        self._assign([create_block(config, builder, take_layer(keys, layer)) for layer, config in enumerate(layers)])
 
     def __getitem__(self, layer: int) -> Block:
         return self.block(layer)

@@ -16,7 +16,7 @@ from lax_linear.models.config import LayerConfig
 from lax_linear.models.experts import MoE
 from lax_linear.models.mixers.base import Mixer
 from lax_linear.models.parameters import Builder
-from lax_linear.models.runs import Run as Run
+from lax_linear.models.runs import Run as Run  # Released programs import it from here.
 from lax_linear.models.runs import find_runs, one_by_one
 from lax_linear.models.updates import Updates, apply_updates, detached, tracked, warning_when_written
 from lax_linear.pallas_kernels.target import current_target
@@ -68,7 +68,7 @@ class BlockStack(nnx.Module):
 
     def block(self, layer: int) -> Block:
         stacked, repeat = self.locate(layer)
-        return stacked if repeat is None else _take(stacked, repeat)
+        return stacked if repeat is None else take_layer(stacked, repeat)
 
     def locate(self, layer: int) -> tuple[Block, Any]:
         """The stacked block that holds a layer, and the layer's place in it."""
@@ -142,7 +142,7 @@ class BlockStack(nnx.Module):
                 stacked_inputs = [_stack([own[layer] for layer in s]) for s in run.stacks()]
                 repeats = np.arange(run.repeats, dtype=np.int32) if inference else None
                 carry, results = lax.scan(functools.partial(pattern, stacks), carry, (stacks, stacked_inputs, repeats))
-                outputs += [_take(result, repeat) for repeat in range(run.repeats) for result in results]
+                outputs += [take_layer(result, repeat) for repeat in range(run.repeats) for result in results]
             else:
                 for layer in range(run.start, run.stop):
                     block = self._for_inference(carry, layer) if inference else self.block(layer)
@@ -172,7 +172,7 @@ class BlockStack(nnx.Module):
             # a barrier, so the index gets a zero that is known only once the layer before has run.
             place += (0 * jax.tree.leaves(carry)[0] > 1).any().astype(jnp.int32)
         pairs = zip(leaves, self.copies[layer], strict=True)
-        block = jax.tree.unflatten(tree, [_take(whole, place) if own is None else own for whole, own in pairs])
+        block = jax.tree.unflatten(tree, [take_layer(whole, place) if own is None else own for whole, own in pairs])
         return _with_experts_in(stacked, repeat, block)
 
 
@@ -194,7 +194,7 @@ def create_block(config: LayerConfig, builder: Builder, keys: dict[str, jax.Arra
 
 def block_at(stacked: Block, repeat: Any) -> Block:
     """One layer of a stacked block, for inference. `repeat` may be traced, and is None if it is not stacked."""
-    return stacked if repeat is None else _with_experts_in(stacked, repeat, _take(stacked, repeat))
+    return stacked if repeat is None else _with_experts_in(stacked, repeat, take_layer(stacked, repeat))
 
 
 def _with_experts_in(stacked: Block, repeat: Any, block: Block) -> Block:
@@ -211,9 +211,9 @@ def _stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def _take(tree: Any, index: Any) -> Any:
+def take_layer(tree: Any, index: Any) -> Any:
     take: Any = lax.index_in_dim if isinstance(index, int) else lax.dynamic_index_in_dim
     return jax.tree.map(lambda a: take(a, index, keepdims=False), tree)
 
 
-_take_jitted = jax.jit(_take)
+_take_jitted = jax.jit(take_layer)
