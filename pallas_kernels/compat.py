@@ -1,6 +1,8 @@
 """Everything that differs between the supported JAX versions."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -60,6 +62,17 @@ def decoding_options(batch: int, stacked: bool = False) -> dict[str, Any]:
         return {}
     # For more rows cuBLAS is faster; and only cuBLAS reads one layer's matrix in a stack without a copy.
     return (_FOR_ONE_ROW if batch == 1 else {}) | (library_products() if batch > 1 or stacked else {})
+
+
+@contextlib.contextmanager
+def without_call_stacks() -> Iterator[None]:
+    """JAX 0.12.1 hangs in a collective whose call stack differs between processes (say, a writer and the rest)."""
+    limit = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
 
 
 def manual_checks() -> Any:

@@ -1,10 +1,9 @@
 """A model's parameters as files hold them: by name and per layer, however the model stacks them."""
 
-import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from lax_linear.models.block_list import BlockList
 from lax_linear.models.causal_lm import CausalLM
 from lax_linear.models.config import Config
 from lax_linear.models.parameters import parameter_name
+from lax_linear.pallas_kernels import compat
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]  # With a start and a stop on every axis.
@@ -91,19 +91,8 @@ class Tensor(NamedTuple):
             return np.asarray(array)[... if self.layer is None else (self.layer, ...)]
         # Even a whole array is copied, as one that has been on the host keeps its copy there.
         whole = NamedSharding(array.sharding.mesh, jax.P()) if self.spans_hosts else None  # type: ignore[attr-defined]
-        with jax.set_mesh(None), _without_call_stacks():  # type: ignore[arg-type]
+        with jax.set_mesh(None), compat.without_call_stacks():  # type: ignore[arg-type]
             return np.asarray(jax.jit(_layer, out_shardings=whole)(array, self.layer))
-
-
-@contextlib.contextmanager
-def _without_call_stacks() -> Iterator[None]:
-    """JAX 0.12.1 hangs in a collective whose call stack differs between processes, as the writing one's does."""
-    limit = jax.config.values["jax_traceback_in_locations_limit"]
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_traceback_in_locations_limit", limit)
 
 
 def _layer(array: jax.Array, layer: jax.Array | None) -> jax.Array:
