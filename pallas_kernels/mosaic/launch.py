@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels import compat
 from lax_linear.pallas_kernels.launching import grid_indices, run_once
+from lax_linear.pallas_kernels.shard_map_compat import unchecked
 from lax_linear.pallas_kernels.target import Target, current_target
 
 Ref = Any
@@ -99,7 +100,7 @@ def launch(
         outs = jax.tree.unflatten(output_tree, every_output(refs, refs[len(arrays) :]))
         kernel(jax.tree.unflatten(input_tree, refs[: len(arrays)]), outs, SimpleNamespace(**named), *ids)
 
-    def every_output(operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    def every_output(operands: Any, results: Sequence[Any]) -> list[Any]:
         return [operands[sources[n]] if n in sources else results[fresh.index(n)] for n in range(len(shapes))]
 
     # With `jax.new_ref` an effect would escape, which custom derivatives and `vmap` cannot handle.
@@ -111,7 +112,11 @@ def launch(
             for leaf, result in zip(fresh, results, strict=True):
                 outs[leaf][...] = result
 
-        return pl.run_state(run)(every_output(operands, [jnp.zeros(shapes[n].shape, shapes[n].dtype) for n in fresh]))
+        # In a loop XLA would launch on a slice of a stacked array and forget the aliasing: the stack itself would be
+        # overwritten, and the result left unwritten.
+        reused = lax.optimization_barrier({source: operands[source] for source in sources.values()})
+        blank = [jnp.zeros(shapes[n].shape, shapes[n].dtype) for n in fresh]
+        return lax.optimization_barrier(pl.run_state(run)(every_output(reused, blank)))
 
     # With several warpgroups the scratch of reductions across warps would be shared, so those kernels have none.
     params = plgpu.CompilerParams(
@@ -132,7 +137,7 @@ def launch(
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreted() else None,
     )
-    return jax.tree.unflatten(output_tree, run_once(in_place if sources else call, arrays))
+    return jax.tree.unflatten(output_tree, unchecked(in_place, *arrays) if sources else run_once(call, arrays))
 
 
 def interpreted() -> bool:

@@ -194,6 +194,20 @@ def test_gradients_vmap_and_a_traced_scale_under_strict_promotion(implementation
     assert_close(got, want, EXACT)
 
 
+@pytest.mark.gpu
+@fast_implementations
+def test_a_scan_over_stacked_pools_returns_new_ones_and_leaves_the_stack_alone(implementation):
+    x, pool = problem()
+    pools = np.stack([pool, -pool])
+    stack = jnp.array(pools)
+
+    def each(name, pools):
+        return jax.lax.map(lambda pool: ll.decode(**x, state=pool, implementation=name), pools)
+
+    assert_close(jax.jit(each, static_argnums=0)(implementation, stack), each("reference", pools), EXACT)
+    assert_same_bits(stack, pools)
+
+
 @pytest.mark.parametrize("shape", [(0, 2), (2, 0)])
 def test_no_tokens_leave_the_pool_alone(shape):
     x, pool = problem(shape=(*shape, 1, 2, 16, 8), slots=2)

@@ -31,6 +31,15 @@ def test_the_token_kernel_compiles(gpu, gate, beta, layout, dtype, key_dim, valu
     assert "decode_tokens" in compile_for(gpu, speculate, x, pool, np.arange(3)).as_text()
 
 
+@pytest.mark.parametrize("over", [jax.vmap, lambda f: lambda pools: jax.lax.map(f, pools)], ids=["vmap", "scan"])
+def test_the_token_kernel_never_updates_a_slice_of_a_stack(gpu, over):
+    """XLA would write into the caller's stack, and return pools that nothing wrote."""
+    x, pool = problem()
+    program = compile_for(gpu, over(lambda pool: ll.decode(**x, state=pool)), np.stack([pool, pool])).as_text()
+    (launching,) = (computation for computation in program.split("\n\n") if '_target="mosaic_gpu' in computation)
+    assert not launching.startswith("%dynamic-slice-fusion")
+
+
 def test_a_step_on_given_slots_is_one_launch_and_layers_share_the_check_of_traced_slots(gpu):
     x, pool = problem("raw_scalar", "scalar", shape=(4, 1, 1, 2, 128, 128), dtype="bfloat16", slots=4)
     slots = np.int32([2, 0, 3, 1])
