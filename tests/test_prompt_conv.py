@@ -21,7 +21,7 @@ gpu = pytest.mark.gpu
     ],
 )
 def test_the_kernel_continues_a_state_over_any_gaps(shape, widths, taps, share_valid):
-    skip_without_mosaic()
+    skip_without_mosaic("threads")
     random, channels = np.random.default_rng(0), sum(widths)
     sizes = shape, (taps, channels), (channels,), (shape[0], taps - 1, channels)
     x, *others = (jnp.asarray(random.standard_normal(size), jnp.bfloat16) for size in sizes)

@@ -50,7 +50,7 @@ def test_plain_jax(implementation, packed, options):
     ],
 )
 def test_the_kernel(spans, heads, dims, packed, options):
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     x = problem(spans, heads, dims, packed=packed)
     run = jax.jit(lambda x: attend(**x, implementation="mosaic", **options))
     assert runs_kernel(run, x, name="paged_attention")
@@ -80,7 +80,7 @@ def test_the_mosaic_kernel_without_wgmma(architecture, spans, dims, options):
     ],
 )
 def test_the_kernel_repeats_its_bits_on_a_full_gpu(spans, heads, dims, packed):
-    skip_without_mosaic()
+    skip_without_mosaic("tensor_cores")
     x = jax.device_put(problem(spans, heads, dims, packed=packed))
     run = jax.jit(attend, static_argnames="implementation")
     first = run(**x, implementation="mosaic")

@@ -81,14 +81,16 @@ def test_most_steps_leave_the_stored_state_alone(implementation):
 @pytest.mark.parametrize("length", [3, pytest.param(20, marks=pytest.mark.slow)])
 @both_kernels
 def test_held_updates_reach_a_longer_extension_and_survive_an_empty_one(implementation, length):
-    layer, x = mixer(GDN, implementation), inputs(2, 6 + length)
+    # Twenty tokens go to the chunked kernels, and Mosaic's take only bfloat16.
+    dtype, bound = (jnp.bfloat16, 1e-2) if (implementation, length) == ("mosaic", 20) else (jnp.float32, 5e-5)
+    layer, x = mixer(GDN, implementation, dtype), inputs(2, 6 + length, dtype=dtype)
     mask = np.ones(x.shape[:2], bool)
     mask[1, 3:-3] = False
     first, cache = step_by_step(layer, x[:, :3], layer.init_cache(2))
     second, cache = extend(layer, x[:, 3:-3], cache, mask=mask[:, 3:-3])
     third, cache = step_by_step(layer, x[:, -3:], cache)
     got = np.concatenate([first, second, third], 1), cache.state, cache.conv
-    assert_close(got, expected(GDN, x, mask), 5e-5)
+    assert_close(got, expected(GDN, x, mask, dtype), bound)
 
 
 @pytest.mark.parametrize("config", [KDA, RETNET], ids=["kda", "retnet"])
