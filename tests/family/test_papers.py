@@ -69,7 +69,7 @@ def theirs(name, parts, packing):
 def check(name, implementation, parts, packing=WHOLE, bounds=None, **changes):
     parts = [parts[0], parts[1] | changes, parts[2]]
     if implementation == "mosaic":
-        skip_without_mosaic()
+        skip_without_mosaic("tensor_cores")
         assert runs_kernel(functools.partial(ours, name, implementation), parts, packing)
     got = jax.device_get(ours(name, implementation, parts, packing))
     bounds = bounds or BOUNDS[parts[0]["v"].dtype.name]
@@ -217,13 +217,16 @@ def test_mlstm_under_gates_of_any_size(name, implementation, dtype):
         assert all(np.isfinite(np.asarray(a, np.float32)).all() for a in jax.tree.leaves(results))
 
 
+def outweighing(x, gates):
+    burst = {"i": np.where(TOKEN[None, :, None] == 20, np.float32(300), x["i"]), "f": x["f"] - 6}
+    return burst if gates == "burst" else {"i": 10 * x["i"]}
+
+
 @cases(["mlstm"])
 @pytest.mark.parametrize("gates", ["uneven", "burst"])
 def test_mlstm_where_one_key_outweighs_the_rest(name, implementation, dtype, gates):
     parts = mlstm_problem(implementation, dtype)
-    i, f = parts[1]["i"], parts[1]["f"]
-    burst = {"i": np.where(TOKEN[None, :, None] == 20, np.float32(300), i), "f": f - 6}
-    changes = burst if gates == "burst" else {"i": 10 * i}
+    changes = outweighing(parts[1], gates)
     try:
         check(name, implementation, parts, **changes)
     except AssertionError:
@@ -231,6 +234,15 @@ def test_mlstm_where_one_key_outweighs_the_rest(name, implementation, dtype, gat
             raise
         check(name, implementation, parts, bounds=(BOUNDS[dtype][0], 0.12), **changes)
         pytest.xfail("the gradients miss their bound, by no more than docs/numerics.md says")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gates", ["uneven", "burst"])
+def test_by_default_mlstm_meets_its_bounds_there_on_a_kernel(gates):
+    parts = mlstm_problem("mosaic", "bfloat16")
+    assert runs_kernel(functools.partial(ours, "mlstm", None), parts, WHOLE)
+    with jax.default_matmul_precision(None):
+        check("mlstm", None, parts, **outweighing(parts[1], gates))
 
 
 @exhaustive

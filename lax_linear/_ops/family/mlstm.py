@@ -7,12 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from lax_linear._ops.backends import PLAIN
 from lax_linear._ops.checks import accumulator_dtype, check_rank, check_shape, float_array
 from lax_linear._ops.family.documents import WholeRows, at_ends, openings, scan_documents, whole_rows
 from lax_linear._ops.family.steps import refuse_options, token_packing
-from lax_linear._ops.linear.api import linear_attention, takes_kernel
-from lax_linear._ops.linear.inputs import checked_operands
+from lax_linear._ops.linear.api import linear_attention
 from lax_linear._ops.scans.recurrence import checked_state, choose
 
 # Up to here float32 holds the running maximum to a thousandth, so the decays made from it stay ≤ 0 but for rounding.
@@ -53,8 +51,9 @@ def mlstm(
         n ← σ(f_t) n + exp(i_t) k_t
         o_t = scale · Cᵀ q_t / max(|scale · n·q_t|, 1)
 
-    The result is finite for any gates; beyond ±10,000 they count as that. n·q cancels, so it takes a second, float32
-    call of `linear_attention`, which picks its own kernel.
+    The result is finite for any gates; beyond ±10,000 they count as that. It takes two calls of `linear_attention`, in
+    float32, as the gradients cancel between them. `implementation="mosaic"` makes the first in bfloat16, which is less
+    accurate where input gates differ by tens.
 
     Args:
         q, k: [B,T,H,K].
@@ -95,14 +94,13 @@ def mlstm(
     keys = packing.keep_valid(k).astype(wide) * jnp.exp(packing.keep_valid(i - after))[..., None]
 
     # A gate's gradient is a difference between the two calls, so they must see the same keys, and round little else.
-    if takes_kernel(checked_operands(q, k, v, None, None), options.get("implementation")):
-        keys = keys.astype(k.dtype).astype(wide)
+    first = dict(options)
+    if options.get("implementation") == "mosaic":
+        keys, options["implementation"] = keys.astype(k.dtype).astype(wide), None
         tokens = q, keys.astype(k.dtype), v
     else:
         tokens = q, keys, v.astype(wide)
-    read, memory = linear_attention(*tokens, g, initial_state=memory, **options)
-    if options.get("implementation") not in PLAIN:
-        options["implementation"] = None
+    read, memory = linear_attention(*tokens, g, initial_state=memory, **first)
     ones = jnp.ones_like(keys[..., :1])
     total, normalizer = linear_attention(q.astype(wide), keys, ones, g, initial_state=normalizer[..., None], **options)
     floor = jnp.exp(-jnp.minimum(after, _MAX_FLOOR_EXPONENT))[..., None]
