@@ -32,6 +32,9 @@ class Operands(NamedTuple):
     weights: TokenWeights | None = None  # only for a backend whose `takes_weights` says so
     # Only where `takes_value_key` says so: S ← diag(exp(g)) S + k (beta·Sᵀ read_key)ᵀ + value_key vᵀ, as in RWKV-7.
     value_key: Array | None = None  # [B,T,HV,K]
+    # Zeros that no kernel reads, beside `weights`. Before each token the state's channels 2j and 2j + 1 turn back by an
+    # angle of zero, and the gradients of these two entries sum to that angle's.
+    turns: Array | None = None  # [B,T,HV,K]
 
     @property
     def gate(self) -> Array:

@@ -123,14 +123,20 @@ def test_decay_of_any_strength(name, implementation, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "split"),
+    ("name", "kernel", "options", "split"),
     [
-        pytest.param("mamba3", {}, False, marks=pytest.mark.slow),
-        pytest.param("mamba3_mimo", {"cu_seqlens": BOUNDARIES, "interleaved": False}, False, marks=exhaustive),
-        pytest.param("mamba3", {}, True, marks=exhaustive),
+        pytest.param("mamba3", "triton", {}, False, marks=pytest.mark.slow),
+        pytest.param(
+            "mamba3_mimo", "triton", {"cu_seqlens": BOUNDARIES, "interleaved": False}, False, marks=exhaustive
+        ),
+        pytest.param("mamba3", "triton", {}, True, marks=exhaustive),
+        pytest.param("mamba3", "mosaic", {}, False, marks=pytest.mark.slow),
+        pytest.param("mamba3", "mosaic", {"cu_seqlens": BOUNDARIES, "interleaved": False}, False, marks=exhaustive),
     ],
 )
-def test_on_a_kernel_the_angles_gradient_gathers_no_rounding_from_later_tokens(name, options, split):
+def test_on_a_kernel_the_angles_gradient_gathers_no_rounding_from_later_tokens(name, kernel, options, split):
+    if kernel == "mosaic":
+        skip_without_mosaic("tensor_cores")
     parts = problem(name, dtype="bfloat16", batch=1, states=len(BOUNDARIES) - 1 if "cu_seqlens" in options else 1)
     parts[1]["g"] = np.full_like(parts[1]["g"], -3)
     op = functools.partial(ll.mamba3, interleaved=options.get("interleaved", True))
@@ -153,9 +159,9 @@ def test_on_a_kernel_the_angles_gradient_gathers_no_rounding_from_later_tokens(n
         return with_gradients(outputs, parts, "bfloat16")[1]
 
     with jax.set_mesh(make_mesh("auto", tokens=4) if split else None):
-        assert runs_kernel(functools.partial(gradients, "triton"), parts, 0.5)
+        assert runs_kernel(functools.partial(gradients, kernel), parts, 0.5)
         want = gradients("reference", jax.tree.map(lambda a: a.astype(np.float32), parts), 0.5)
-        assert_close(gradients("triton", parts, 0.5), want, BOUNDS["bfloat16"][1])
+        assert_close(gradients(kernel, parts, 0.5), want, BOUNDS["bfloat16"][1])
 
 
 @cases(["rwkv7"])

@@ -16,13 +16,13 @@ from lax_linear._ops.checks import at_most, check_rank, check_shape, float_array
 from lax_linear._ops.decoding.api import decode
 from lax_linear._ops.derivatives import tangent_only
 from lax_linear._ops.family.documents import WholeRows, at_last_valid, following, whole_rows
-from lax_linear._ops.family.rotation import Pairs, angles_so_far
+from lax_linear._ops.family.rotation import Pairs, angles_so_far, interleave
 from lax_linear._ops.family.steps import as_tokens, at_step, by_step, for_steps, refuse_options
 from lax_linear._ops.linear.api import attend, linear_attention, takes_kernel, takes_weights
 from lax_linear._ops.linear.inputs import checked_operands, refuse_growth, split_scale
 from lax_linear._ops.scans.recurrence import checked_state
 from lax_linear._ops.sharding.sequence import describe_tokens
-from lax_linear.pallas_kernels.operands import TokenWeights
+from lax_linear.pallas_kernels.operands import Operands, TokenWeights
 from lax_linear.pallas_kernels.packing import Packing
 
 # Up to this many steps, going through them is less work than a padded chunk.
@@ -166,16 +166,24 @@ class _Call(NamedTuple):
     rows: WholeRows
     options: dict[str, Any]
 
-    def run(self, x: _Tokens, start: Mamba3State, scale: ArrayLike) -> tuple[Array, Mamba3State]:
-        o, state = self._outputs(x, self.entering(start), scale)
+    def run(
+        self, x: _Tokens, start: Mamba3State, scale: ArrayLike, turns: Array | None = None
+    ) -> tuple[Array, Mamba3State]:
+        """`turns` are those of `Operands`, and need `weighs`."""
+        o, state = self._outputs(x, self.entering(start), scale, turns)
         last_k = at_last_valid(self.rows, jnp.repeat(x.k, x.v.shape[3] // x.k.shape[3], 3), start.k)
         return o, Mamba3State(state, last_k, at_last_valid(self.rows, x.v, start.v), start.angle)
 
     def rounds_gradients(self, x: _Tokens) -> bool:
         """Whether a kernel would give dq and dk in 16 bits."""
-        operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), None, None)
+        operands = _operands(x, None)
         narrow = operands.q.dtype.itemsize == 2
         return narrow and not self._steps(x) and takes_kernel(operands, self.options.get("implementation"))
+
+    def weighs(self, x: _Tokens) -> bool:
+        """Whether the kernel applies the weights itself."""
+        name = self.options.get("implementation")
+        return x.q.shape[2] == 1 and not self._steps(x) and takes_weights(_operands(x, x.g), name)
 
     def entering(self, start: Mamba3State) -> Array | None:
         if not self.continues:
@@ -195,13 +203,12 @@ class _Call(NamedTuple):
         few = at_most(x.q.shape[1] * x.q.shape[2], _STEPPED)
         return self.continues and few and whole and passed_on("decode", name) == name
 
-    def _outputs(self, x: _Tokens, state: Array | None, scale: ArrayLike) -> tuple[Array, Array]:
+    def _outputs(self, x: _Tokens, state: Array | None, scale: ArrayLike, turns: Array | None) -> tuple[Array, Array]:
         own, later, rank, wide, options = self.own, self.later, x.q.shape[2], self.own.dtype, self.step_options(x)
-        if rank == 1 and not self._steps(x):
-            operands = checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), x.g, None)
-            if takes_weights(operands, options.get("implementation")):
-                o, state = attend(operands._replace(weights=TokenWeights(later, own)), scale, state, **options)
-                return by_step(o, 1).astype(x.v.dtype), state
+        if self.weighs(x):
+            operands = _operands(x, x.g)._replace(weights=TokenWeights(later, own), turns=turns)
+            o, state = attend(operands, scale, state, **options)
+            return by_step(o, 1).astype(x.v.dtype), state
         tokens = map(as_tokens, (x.q, x.k, self.written(x.v), at_step(x.g, 0, rank)))
         if state is not None and self._steps(x):
             o, state = decode(*tokens, state=state, scale=scale, **options)
@@ -218,6 +225,14 @@ class _Call(NamedTuple):
         return (by_step(o, rank).astype(wide) + missing).astype(o.dtype), state
 
 
+def _operands(x: _Tokens, g: Array | None) -> Operands:
+    return checked_operands(as_tokens(x.q), as_tokens(x.k), as_tokens(x.v), g, None)
+
+
+def _interleaved(state: Mamba3State, parts: int) -> Mamba3State:
+    return state._replace(state=interleave(state.state.mT, parts).mT, k=interleave(state.k, parts))
+
+
 def _turned(state: Mamba3State, pairs: Pairs, angle: Array) -> Mamba3State:
     turned = pairs.rotated(state.state.mT, angle[:, :, None]).mT
     return state._replace(state=turned, k=pairs.rotated(state.k, angle[:, None]))
@@ -230,8 +245,14 @@ def _with_angle_gradient(
 
     Through q and k they would be sums over the rest of the document, in which all but the rounding cancels. But a turn
     is an imaginary decay. So they are a per-channel gate's, with keys turned back by a right angle, and the kernels
-    form those locally.
+    form those locally: the one that applies the weights in the same call, and any other in a second.
     """
+    if call.weighs(x) and call.rows.axis is None:
+        key_dim, parts = x.q.shape[4], 1 if pairs.interleaved else 2
+        turns = jnp.pad(jnp.repeat(tangent_only(steps), 2, 3), [(0, 0)] * 3 + [(0, key_dim - 2 * pairs.number)])
+        x = x._replace(q=interleave(x.q, parts), k=interleave(x.k, parts))
+        o, end = call.run(x, _interleaved(start, parts), scale, turns.astype(x.q.dtype))
+        return o, _interleaved(end, key_dim // parts)
     o, end = call.run(x, start, scale)
     q, k, v, g, state = lax.stop_gradient((x.q, x.k, call.written(x.v), x.g, call.entering(start)))
 

@@ -50,6 +50,11 @@ def _running_sums(opens: Array, steps: Array) -> Array:
     return _wrapped(lax.collapse(sums + choose(documents == 0, starts, 0.0), 1, 3)[:, :length])
 
 
+def interleave(x: Array, parts: int) -> Array:
+    """The last axis, dealt out from so many equal parts in turn. With `parts` = K/2 it undoes `parts` = 2."""
+    return lax.collapse(x.reshape(*x.shape[:-1], parts, x.shape[-1] // parts).mT, -2)
+
+
 class Pairs(NamedTuple):
     """The channels that turn, along the last axis."""
 

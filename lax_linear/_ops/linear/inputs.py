@@ -93,7 +93,7 @@ def operand_axes(x: Operands, state: str) -> Any:
     raw: dict[str, Any] = {"x": "b.H", "a_log": "H", "dt_bias": "H"}
     axes = ("b.h", "b.h", "b.H", dataclasses.replace(x.g, **raw) if isinstance(x.g, RawDecay) else "b.H", "b.H", state)
     shared = x.read_key is not None and x.read_key.shape == x.k.shape
-    return Operands._make((*axes, "b.h" if shared else "b.H", "b.H", "b.H"))
+    return Operands._make((*axes, "b.h" if shared else "b.H", "b.H", "b.H", "b.H"))
 
 
 def split_scale(scale: ArrayLike | None, key_dim: int) -> tuple[float, Array | None]:

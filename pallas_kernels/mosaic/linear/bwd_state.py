@@ -68,6 +68,8 @@ def bwd_state(
         "leaving": TileArray((LEAVING,)) if plan.value_key else None,
         "state": TileArray((tiles, part.key_tiles)),
         "sums": plgpu.SMEM((2, len(SUMS) + plan.weighted, 2, TILE), jnp.float32),
+        "turn_terms": TileArray((consumers, 2)) if plan.turns else None,
+        "turn_carry": plgpu.SMEM((consumers, TILE), jnp.float32) if plan.turns else None,
         "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
         **{f"{phase}_done": plgpu.Barrier(num_arrivals=consumers) for phase in ("values", "pairs", "keys")},
     }
@@ -131,6 +133,8 @@ def _outputs(plan: Plan, keys: KeyInputs) -> StateGrads:
             partial_grads(plan, plan.value_parts),
             shaped((*part.states().shape[:2], 2, TILE), jnp.float32),
         )
+        if plan.turns:
+            out = out._replace(d_turns=partial_grads(dataclasses.replace(plan, group=1), plan.value_parts))
         return out._replace(dq=d, dk=d, d_gate=d_gate, d_raw=None if keys.scalars.rate is None else raw)
     tiles = part.temporary(part.key_tiles)
     return out._replace(

@@ -39,6 +39,7 @@ from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
 from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, D_OWN, FROM_START, TO_END, Z_U
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State
+from lax_linear.pallas_kernels.mosaic.linear.turns import TurnGradient, across
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, TokenOutput
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     diagonal,
@@ -71,6 +72,7 @@ class StateGrads(NamedTuple):
     d_gate: Array | None = None  # [chunks,CHUNK,HV]
     d_raw: Array | None = None  # [runs,HV,2,TILE]: partial sums for a_log and dt_bias; not written by an empty run
     d_own_weight: Array | None = None  # [chunks,CHUNK,HV]; the later weight's is `d_beta`
+    d_turns: PartialGrads | None = None
     # For per-channel gates: the gradients of `IntraChunk`, with each pairwise tile mirrored above its diagonal.
     d_carry: Array | None = None  # of the whole chunk's log decay
     d_q_read: Array | None = None
@@ -117,6 +119,7 @@ class BackwardStep:
         )
         # Unless dv is an output, it is dead by the time `work` is needed. KDA has no room for both.
         self.do, self.dv = shared.tokens[self.slot], shared.tokens[DV] if stages.saved else shared.work
+        self.turns = TurnGradient(shared, self.me) if plan.turns and stages.saved else None
         self.leaving = (shared.leaving[n] for n in range(LEAVING))
 
     def run(self, d_state: State) -> State:
@@ -225,7 +228,10 @@ class BackwardStep:
         return AsyncMatmul(*((self.shared.state[t], self.shared.d_state[t].T) for t in tiles))
 
     def _finish_carry(self, products: AsyncMatmul) -> None:
-        self._write_sum(CARRY, diagonal(products.result()) * self.step.carry(self.key_tile))
+        carried = products.result()
+        self._write_sum(CARRY, diagonal(carried) * self.step.carry(self.key_tile))
+        if self.turns:
+            self.turns.add_carry(carried, self.step.carry(self.key_tile))
 
     def _channel_keys(self) -> None:
         """(10) and (11), for `bwd_intra`."""
@@ -291,7 +297,10 @@ class BackwardStep:
         self._release(self.stages.saved)
         # q and k are read again at each use: registers are short here.
         self._write_sum(TO_END, dot_rows(dk, k.wide()))
+        if self.turns:
+            self.turns.add_to_end(dk, k)
         dq = as_query.result()
+        turned = across(dq, q) if self.turns else 0.0
         d_from_start = dot_rows(dq, q.wide())
         if as_reader:
             d = as_reader.result()
@@ -308,7 +317,11 @@ class BackwardStep:
         self._write_sum(FROM_START, d_from_start - as_earlier)
         if plan.weighted:
             self._write_sum(Z_U, as_earlier)
+        if self.turns:
+            self.turns.add_from_start(turned + across(d, k))
         self._write_keys([dq, dk + d], [q, k])
+        if self.turns:
+            self._write_tile(self.turns.total(step.factors), self.out.d_turns)
 
     def _publish_pairs(self, reader: Array | int, index: Array | int, products: Array) -> None:
         """The gradient of q·k or k·k."""
@@ -331,12 +344,16 @@ class BackwardStep:
             )
             gradients[which] -= widen(inputs[which]) * per_row(along * jnp.square(self.step.factors.norm(which)))
         buffers = self.work, shared.tokens[shared.tokens.array.shape[0] - 1, self.me]
-        tile = self.head * plan.key_tiles + self.me
         self._wait_for_stores()
         publish(*zip(buffers, gradients, strict=True))
         for buffer, out in zip(buffers, (self.out.dq, self.out.dk), strict=True):
-            write = functools.partial(given(out).write, buffer, self.window, tile, plan.key_tiles * self.key_parts)
-            self._if_first(plan.key_tiles, write)
+            self._write_tile(buffer, out)
+
+    def _write_tile(self, buffer: Tiles, out: PartialGrads | None) -> None:
+        """This warpgroup's tile of key channels."""
+        tiles = self.plan.key_tiles
+        tile = self.head * tiles + self.me
+        self._if_first(tiles, lambda: given(out).write(buffer, self.window, tile, tiles * self.key_parts))
 
     def _send(self, value: Array, destination: Ref, tiles: int) -> None:
         if self.plan.value_key:

@@ -158,7 +158,10 @@ def _backward(
         dq, dk = across_unit_vectors(dq, x.q, packing), across_unit_vectors(dk, x.k, packing)
     d_state = None if x.state is None else given(values.d_initial)[:: plan.pieces]
     dq, dk, dv = dq.astype(x.q.dtype), dk.astype(x.k.dtype), dv.reshape(x.v.shape)
-    return Operands(dq, dk, dv, dg, d_beta, d_state, d_read_key, d_weights, d_value_key)
+    d_turns = None
+    if x.turns is not None:
+        d_turns = packing.keep_valid(given(state_grads.d_turns).total(chunking, x.turns.shape).astype(x.turns.dtype))
+    return Operands(dq, dk, dv, dg, d_beta, d_state, d_read_key, d_weights, d_value_key, d_turns)
 
 
 def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chunking]:
@@ -185,6 +188,7 @@ def _set_up(x: Operands, packing: Packing, options: Options) -> tuple[Plan, Chun
         read_group=None if x.read_key is None else heads // x.read_key.shape[2],
         weighted=x.weights is not None,
         value_key=x.value_key is not None,
+        turns=x.turns is not None,
     )
     return dataclasses.replace(plan, pieces=split_sequence.count_pieces(plan.whole_scans, plan.run_chunks)), chunking
 

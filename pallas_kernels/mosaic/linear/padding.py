@@ -30,9 +30,8 @@ def padded_operands(x: Operands) -> Operands:
         g = dataclasses.replace(g, x=padded(g.x), dt_bias=jax.tree.map(padded, g.dt_bias))
     elif x.per_channel:
         g = padded(x.gate)
-    q, k, v, read_key, value_key = jax.tree.map(padded, (x.q, x.k, x.v, x.read_key, x.value_key))
-    state = None if x.state is None else padded(x.state, 2)
-    return x._replace(q=q, k=k, v=v, g=g, state=state, read_key=read_key, value_key=value_key)
+    tokens = {name: getattr(x, name) for name in ("q", "k", "v", "read_key", "value_key", "turns")}
+    return x._replace(g=g, state=None if x.state is None else padded(x.state, 2), **jax.tree.map(padded, tokens))
 
 
 def trimmed(a: Array, shape: tuple[int, ...]) -> Array:

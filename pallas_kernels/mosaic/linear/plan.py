@@ -38,6 +38,7 @@ class Plan:
     read_group: int | None = None  # value heads per head of the read key, if there is one
     weighted: bool = False  # by `TokenWeights`
     value_key: bool = False  # whether v has a key of its own, as in `Operands`
+    turns: bool = False  # whether the gradient of `Operands.turns` is wanted
 
     @property
     def streamed(self) -> bool:

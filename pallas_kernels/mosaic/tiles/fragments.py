@@ -128,8 +128,17 @@ def above(row: Any, column: Any) -> Any:
     return row - column < 0
 
 
+def even(row: Any, column: Any) -> Any:
+    return (column & 1) == 0
+
+
 def diagonal(tile: Array) -> Array:
     return jnp.diagonal(tile) if interpreted() else ptx.diagonal(tile)
+
+
+def swap_neighbours(tile: Array) -> Array:
+    """Columns 2j and 2j + 1, in float32. One thread holds both."""
+    return tile.reshape(TILE, -1, 2)[..., ::-1].reshape(TILE, TILE) if interpreted() else ptx.swap_neighbours(tile)
 
 
 def dot_rows(a: Array, b: Array) -> Array:

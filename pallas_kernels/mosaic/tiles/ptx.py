@@ -122,6 +122,14 @@ def select(pattern: Pattern, chosen: Array, other: Array) -> Array:
     return inline(emit, [chosen, other], value_type(chosen.shape, jnp.float32))
 
 
+def swap_neighbours(tile: Array) -> Array:
+    def emit(value: Any) -> Any:
+        elements = elements_of(value)
+        return tile_of([elements[n ^ 1] for n in range(len(elements))])
+
+    return inline(emit, [tile], value_type(tile.shape, jnp.float32))
+
+
 def row_indices() -> Array:
     def emit() -> Any:
         row, one = first_element(scalar(thread_index()))[0], ir.VectorType.get((1,), i32())
