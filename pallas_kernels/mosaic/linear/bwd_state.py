@@ -68,7 +68,7 @@ def bwd_state(
         "leaving": TileArray((LEAVING,)) if plan.value_key else None,
         "state": TileArray((tiles, part.key_tiles)),
         "sums": plgpu.SMEM((2, len(SUMS) + plan.weighted, 2, TILE), jnp.float32),
-        "turn_terms": TileArray((consumers, 2)) if plan.turns else None,
+        "turn_terms": TileArray((consumers, 3)) if plan.turns else None,
         "turn_carry": plgpu.SMEM((consumers, TILE), jnp.float32) if plan.turns else None,
         "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
         **{f"{phase}_done": plgpu.Barrier(num_arrivals=consumers) for phase in ("values", "pairs", "keys")},

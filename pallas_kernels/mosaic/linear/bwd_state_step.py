@@ -39,7 +39,7 @@ from lax_linear.pallas_kernels.mosaic.linear.factors import K, Q
 from lax_linear.pallas_kernels.mosaic.linear.gate import CARRY, D_OWN, FROM_START, TO_END, Z_U
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import State
-from lax_linear.pallas_kernels.mosaic.linear.turns import TurnGradient, across
+from lax_linear.pallas_kernels.mosaic.linear.turns import TurnGradient
 from lax_linear.pallas_kernels.mosaic.linear.varlen import ChunkWindow, TokenOutput
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     diagonal,
@@ -300,7 +300,8 @@ class BackwardStep:
         if self.turns:
             self.turns.add_to_end(dk, k)
         dq = as_query.result()
-        turned = across(dq, q) if self.turns else 0.0
+        if self.turns:
+            self.turns.add_pairs(Q, dq, q)
         d_from_start = dot_rows(dq, q.wide())
         if as_reader:
             d = as_reader.result()
@@ -318,7 +319,7 @@ class BackwardStep:
         if plan.weighted:
             self._write_sum(Z_U, as_earlier)
         if self.turns:
-            self.turns.add_from_start(turned + across(d, k))
+            self.turns.add_pairs(K, d, k)
         self._write_keys([dq, dk + d], [q, k])
         if self.turns:
             self._write_tile(self.turns.total(step.factors), self.out.d_turns)

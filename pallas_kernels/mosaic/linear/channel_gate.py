@@ -29,6 +29,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     per_row,
     row_indices,
     rows,
+    where_before,
 )
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import matmul
 from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles, tile_width
@@ -76,9 +77,9 @@ def only_valid(valid: Array | None, tile: Array) -> Array:
     return tile if valid is None else keep(per_row(valid) > 0, tile)
 
 
-def block_level(g: Array) -> Array:
-    """The largest n for which blocks of 2^n tokens can share a reference."""
-    strongest = jnp.max(jnp.max(jnp.abs(g), 1), 0)
+def block_level(of_tokens: Array) -> Array:
+    """The largest n for which blocks of 2^n tokens can share a reference, given each token's largest |g|."""
+    strongest = jnp.max(of_tokens, 0)
     fits = [jnp.where(strongest * (2**n - 1) / 2 <= _MAX_EXPONENT, 1, 0) for n in range(3, LEVELS + 1)]
     return sum(fits, jnp.int32(2))
 
@@ -102,6 +103,11 @@ def _up_to(token: Array) -> Array:
     return ones_before(token + 1, jnp.float16)
 
 
+def bounded_factor(exponent: Array) -> Array:
+    """Only a role that the round masks out can exceed the limit, but it must stay finite."""
+    return jnp.exp2(jnp.minimum(exponent, _MAX_EXPONENT * LOG2_E + 1))
+
+
 class Round:
     """Rounds go from `level − 1`, which stands for the diagonal blocks, to `LEVELS − 1`."""
 
@@ -116,6 +122,10 @@ class Round:
         distance = rows() ^ columns()
         return (distance >= jnp.where(self.diagonal, 0, self.half)) & (distance < 2 * self.half)
 
+    def updated(self, pairs: Array, products: Array) -> Array:
+        """`pairs` with this round's products. Up to the diagonal, those that later rounds serve hold anything."""
+        return where_before((self.token + jnp.where(self.diagonal, 1, 0)) & self._together(), products, pairs)
+
     def earlier(self) -> Array:
         """Those pairs as ones, where the column's token is the earlier."""
         return ones_before(self.token & self._together()) - ones_before(self.first)
@@ -125,13 +135,16 @@ class Round:
 
     def factors(self, g: Tiles) -> tuple[Array, Array]:
         """Each token's factor as the later and as the earlier one of a pair."""
+        exponent = self.exponent(g)
+        return bounded_factor(exponent), bounded_factor(-exponent)
+
+    def exponent(self, g: Tiles) -> Array:
+        """From each token's reference to the token, in base 2."""
         # The reference is the mean of the running sums at two tokens: a block's ends, or twice its middle.
         ends = [
             _up_to(self.first + jnp.where(self.diagonal, offset, self.half - 1)) for offset in (0, 2 * self.half - 1)
         ]
-        exponent, most = matmul((_up_to(self.token) - 0.5 * (ends[0] + ends[1]), g)), _MAX_EXPONENT * LOG2_E + 1
-        # Only a role that the round masks out can exceed the limit, but it must stay finite.
-        return jnp.exp2(jnp.minimum(exponent, most)), jnp.exp2(jnp.minimum(-exponent, most))
+        return matmul((_up_to(self.token) - 0.5 * (ends[0] + ends[1]), g))
 
     def _together(self) -> Array:
         """The bits in which the indices of tokens agree that earlier rounds have served."""

@@ -16,6 +16,7 @@ from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import KeyInputs
 from lax_linear.pallas_kernels.mosaic.linear.fwd_intra import IntraChunk, TokenKeys, fwd_intra
+from lax_linear.pallas_kernels.mosaic.linear.fwd_one_pass import fwd_one_pass, takes_one_pass
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs, fwd_state
 from lax_linear.pallas_kernels.mosaic.linear.gate import TokenScalars
 from lax_linear.pallas_kernels.mosaic.linear.large_k import large_k_bwd_state, large_k_fwd_state, large_k_piece_maps
@@ -92,14 +93,20 @@ def _forward(
 ) -> tuple[Array, Array, Residuals | None]:
     plan, chunking = _set_up(x, packing, options)
     varlen, v = chunking.varlen(plan), _flat(x.v)
-    intra = fwd_intra(plan, _token_keys(x), _channel_gate(x), _token_scalars(x, chunking), varlen)
-    keys, initial, transition = _keys(x, chunking, intra, varlen), x.state, None
-    if plan.pieces > 1:
-        maps = scans.piece_maps if plan.streamed else large_k_piece_maps if plan.large_k else piece_maps
-        offset, transition = maps(plan, keys, v)
-        initial = incoming_states(plan, transition, offset, x.state, reverse=False)
-    scan = scans.fwd_state if plan.streamed else large_k_fwd_state if plan.large_k else fwd_state
-    outputs = scan(plan, keys, v, initial, keep=for_gradients)
+    tokens = _token_keys(x), _channel_gate(x), _token_scalars(x, chunking), varlen
+    intra, initial, transition = IntraChunk(), x.state, None
+    # Sequences of unknown lengths would wait for the longest, whose chunks two passes spread over the whole GPU.
+    if takes_one_pass(plan) and packing.boundaries is None:
+        outputs = fwd_one_pass(plan, *tokens, v, initial, keep=for_gradients)
+    else:
+        intra = fwd_intra(plan, *tokens)
+        keys = _keys(x, chunking, intra, varlen)
+        if plan.pieces > 1:
+            maps = scans.piece_maps if plan.streamed else large_k_piece_maps if plan.large_k else piece_maps
+            offset, transition = maps(plan, keys, v)
+            initial = incoming_states(plan, transition, offset, x.state, reverse=False)
+        scan = scans.fwd_state if plan.streamed else large_k_fwd_state if plan.large_k else fwd_state
+        outputs = scan(plan, keys, v, initial, keep=for_gradients)
     saved = outputs._replace(final=None, o=None, intra=IntraChunk())
     if not (plan.per_channel or plan.large_k or plan.streamed):
         intra = intra._replace(qk=None)  # The backward pass makes its own.

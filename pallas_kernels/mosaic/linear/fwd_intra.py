@@ -7,7 +7,7 @@
 A read key, which needs a per-channel gate, takes the place of k in k_read and of k_i in kk.
 A value key takes the place of k in a second k_write, and of k_j in a second qk and kk: the value pairs.
 The decays are GLA's (arXiv:2312.06635) and the inverse is DeltaNet's UT transform (arXiv:2406.06484).
-On Hopper it runs only for per-channel gates, large K and split sequences; otherwise `fwd_state` makes these as it goes.
+On Hopper, `fwd_state` and `fwd_one_pass` make these as they go, wherever they can.
 """
 
 import functools
@@ -35,7 +35,13 @@ from lax_linear.pallas_kernels.mosaic.linear.gate import (
 )
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import value_blocks
-from lax_linear.pallas_kernels.mosaic.linear.ut_transform import inverse, reciprocal_lengths, scalar_scores, start_pairs
+from lax_linear.pallas_kernels.mosaic.linear.ut_transform import (
+    channel_scores,
+    inverse,
+    reciprocal_lengths,
+    scalar_scores,
+    start_pairs,
+)
 from lax_linear.pallas_kernels.mosaic.linear.varlen import (
     ChunkWindow,
     VarlenTables,
@@ -45,12 +51,9 @@ from lax_linear.pallas_kernels.mosaic.linear.varlen import (
 )
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy, arrivals, copy_out, wait_for_arrivals
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
-    below,
     load_per_row,
-    lower,
     narrow,
     per_row,
-    where,
     zeros,
 )
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
@@ -101,6 +104,20 @@ def intra_shapes(plan: Plan) -> IntraChunk:
     return IntraChunk(norms, plan.temporary(2) if plan.delta else None, plan.temporary())
 
 
+def channel_shapes(plan: Plan) -> IntraChunk:
+    """Those of a per-channel gate."""
+    keys = plan.temporary(plan.key_tiles)
+    return intra_shapes(plan)._replace(
+        q=keys,
+        k_read=keys if plan.delta else None,
+        k_write=keys,
+        carry=plan.vectors(plan.key_tiles),
+        levels=shaped((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
+        value_key=keys if plan.value_key else None,
+        value_pairs=plan.temporary(2) if plan.value_key else None,
+    )
+
+
 def _inverts_ahead(plan: Plan) -> bool:
     """Whether a few long scans would each make every inverse again, while most of the GPU had nothing to do."""
     return plan.delta and plan.pieces == 1 and value_blocks(plan) > plan.value_parts
@@ -109,21 +126,10 @@ def _inverts_ahead(plan: Plan) -> bool:
 def fwd_intra(
     plan: Plan, x: TokenKeys, gate: ChannelGate | None, scalars: TokenScalars, varlen: VarlenTables
 ) -> IntraChunk:
-    l2norm, outputs = plan.options.qk_l2norm, intra_shapes(plan)
+    l2norm, outputs = plan.options.qk_l2norm, intra_shapes(plan) if gate is None else channel_shapes(plan)
     if plan.streamed:
         outputs = outputs._replace(scalars=plan.vectors(count_rows(plan)))
-    if gate is not None:
-        keys = plan.temporary(plan.key_tiles)
-        outputs = outputs._replace(
-            q=keys,
-            k_read=keys if plan.delta else None,
-            k_write=keys,
-            carry=plan.vectors(plan.key_tiles),
-            levels=shaped((plan.chunks, plan.heads, plan.key_tiles), jnp.int32),
-            value_key=keys if plan.value_key else None,
-            value_pairs=plan.temporary(2) if plan.value_key else None,
-        )
-    elif not plan.large_k and not plan.streamed and not _inverts_ahead(plan):
+    if gate is None and not plan.large_k and not plan.streamed and not _inverts_ahead(plan):
         # The scan makes q·k as it goes, and the rest too unless several scans need it.
         outputs = outputs._replace(qk=None)
         if plan.pieces == 1 or not any(outputs):
@@ -279,16 +285,13 @@ def _channel_scores(
     plan, here = factors.plan, (window.chunk, head)
     log_decay, earlier_keys, earlier_value_keys = shared.fine[0], shared.work[0], shared.work[2]
 
-    def masked(pairs: Array, reader: int) -> Array:
-        return factors.within_documents(where(lower if reader == Q else below, factors.normalised(pairs, reader)))
-
     def add_tile(i: Array, pairs: list[Array]) -> list[Array]:
         (q, k), tile = keys.tile(i), head * plan.key_tiles + i
         if plan.read_group:
             keys.start_read_key(i)
         wait_for_arrivals(shared.gate_loaded)
         g = clamped(channel_gate.activate(plan, gate, shared.gate, head, tile, valid).g)
-        given(out.levels)[*here, i] = level = channel_gate.block_level(g)
+        given(out.levels)[*here, i] = level = channel_gate.block_level(jnp.max(jnp.abs(g), 1))
         given(out.carry)[*here, i] = factors.carrying(jnp.exp(jnp.sum(g, 0)))
         publish((log_decay, g * LOG2_E))
         reader = keys.await_read_key() if plan.read_group else k
@@ -303,7 +306,8 @@ def _channel_scores(
             readers = [narrow(a.wide() * later) for a in (q, reader)[: 1 + plan.delta]]
             # There is one tile, so each of the value pairs is set once. Registers have no room for them.
             for n, which in enumerate((Q, factors.reader) if plan.value_key else ()):
-                product, so_far = masked(matmul((readers[n], earlier_value_keys.T)), which), shared.value_pairs[n]
+                product = channel_scores(matmul((readers[n], earlier_value_keys.T)), factors, which)
+                so_far = shared.value_pairs[n]
                 so_far.store(jnp.where(this.pairs(), narrow(product), so_far.load()))
             products = results([AsyncMatmul((left, earlier_keys.T)) for left in readers])
             served = this.pairs()
@@ -329,8 +333,8 @@ def _channel_scores(
         return pairs
 
     pairs = repeat(0, plan.key_tiles, add_tile, [zeros()] * (1 + plan.delta))
-    _write_qk(masked(pairs[0], Q), shared, given(out.qk).at[here])
-    return masked(pairs[1], factors.reader) if plan.delta else None
+    _write_qk(channel_scores(pairs[0], factors, Q), shared, given(out.qk).at[here])
+    return channel_scores(pairs[1], factors, factors.reader) if plan.delta else None
 
 
 def _write_inverse(value: Array, shared: SimpleNamespace, out: Ref) -> None:

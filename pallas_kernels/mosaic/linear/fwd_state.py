@@ -119,7 +119,7 @@ def _kernel(
 
     def advance(i: Array, state: State) -> State:
         stage.wait(shared, i)
-        state = _ForwardStep(plan, out, shared, stage.slot(i), run.window(i), head, tile).run(state)
+        state = ForwardStep(plan, out, shared, stage.slot(i), run.window(i), head, tile).run(state)
         stage.release(shared, i)
         return state
 
@@ -160,7 +160,7 @@ def _make_scores(step: StepOperands, missing: IntraChunk) -> None:
         plgpu.commit_smem()
 
 
-class _ForwardStep:
+class ForwardStep:
     """One warpgroup's work on one chunk. A buffer is reused only when its copy has had time to finish."""
 
     def __init__(
@@ -168,7 +168,7 @@ class _ForwardStep:
         plan: Plan,
         out: StateOutputs,
         shared: SimpleNamespace,
-        slot: Array,
+        slot: Array | int,
         window: ChunkWindow,
         head: Array,
         tile: Array,

@@ -29,7 +29,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.matmul import matmul
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish, wait_for_stores
 
 
-def across(d: Array, x: Tiles) -> Array:
+def _across(d: Array, x: Tiles) -> Array:
     """The terms of d·Jx."""
     return d * _turned(x.wide())
 
@@ -43,7 +43,7 @@ class TurnGradient:
     """Each term is left in shared memory as it is found."""
 
     def __init__(self, shared: SimpleNamespace, me: Array | int) -> None:
-        self.from_start, self.to_end = shared.turn_terms[me, 0], shared.turn_terms[me, 1]
+        *self.from_start, self.to_end = (shared.turn_terms[me, n] for n in range(3))
         self.carry = shared.turn_carry.at[me]
 
     def add_carry(self, products: Array, carry: Array) -> None:
@@ -52,16 +52,18 @@ class TurnGradient:
 
     def add_to_end(self, dk: Array, k: Tiles) -> None:
         wait_for_stores()  # The last chunk's total left from here.
-        self.to_end.store(-across(dk, k))
+        self.to_end.store(-_across(dk, k))
 
-    def add_from_start(self, terms: Array) -> None:
-        """Each pair of columns holds its sum as a high and a low part."""
+    def add_pairs(self, which: int, d: Array, x: Tiles) -> None:
+        """Of q or k. Two neighbouring columns hold their sum as a high and a low part."""
+        terms = _across(d, x)
         total = terms + swap_neighbours(terms)
-        publish((self.from_start, where(even, total, total - widen(narrow(total)))))
+        publish((self.from_start[which], where(even, total, total - widen(narrow(total)))))
 
     def total(self, factors: Factors) -> Tiles:
         """Ready to be copied out."""
         later, earlier = narrow(factors.within_documents(where(upper, 1.0))), ones_before(row_indices())
-        d = matmul((later, self.from_start), (earlier, self.to_end), onto=per_column(load_per_column(self.carry)))
+        terms = [(later, tile) for tile in self.from_start]
+        d = matmul(*terms, (earlier, self.to_end), onto=per_column(load_per_column(self.carry)))
         publish((self.to_end, (d + swap_neighbours(d)) * 0.5))
         return self.to_end

@@ -16,7 +16,9 @@ from lax_linear.pallas_kernels.mosaic.launch import TILE, interpreted
 from lax_linear.pallas_kernels.mosaic.linear import ut_transform_ptx
 from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, Factors, Q
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
+    below,
     load_per_column,
+    lower,
     narrow,
     per_column,
     per_row,
@@ -39,6 +41,11 @@ def start_pairs(readers: Sequence[Tiles], keys: Sequence[Tiles]) -> AsyncMatmul:
 def scalar_scores(pairs: AsyncMatmul, factors: Factors, reader: int) -> Array:
     """q·k up to the diagonal or k·k below it, under a scalar gate."""
     return factors.decayed(factors.normalised(pairs.result(), reader), diagonal=reader == Q)
+
+
+def channel_scores(pairs: Array, factors: Factors, reader: int) -> Array:
+    """The same under a per-channel gate, whose decays are in `pairs` already."""
+    return factors.within_documents(where(lower if reader == Q else below, factors.normalised(pairs, reader)))
 
 
 def inverse(kk: Array, factors: Factors, fine: Tiles | Sequence[Tiles]) -> Array:

@@ -91,6 +91,13 @@ def ones_before(stop: Array, dtype: Any = jnp.bfloat16) -> Array:
     return (columns() < per_row(stop)).astype(dtype) if interpreted() else ptx.ones_before(stop, dtype)
 
 
+def where_before(stop: Array, chosen: Array, other: Array) -> Array:
+    """In float32: `chosen` in the first `stop[i]` columns of row i, and `other` after."""
+    if interpreted():
+        return jnp.where(columns() < per_row(stop), chosen, other)
+    return ptx.select_before(stop, chosen, other)
+
+
 def narrow(tile: Array, dtype: Any = jnp.bfloat16) -> Array:
     return tile.astype(dtype) if interpreted() or tile.dtype == dtype else ptx.narrow(tile, dtype)
 

@@ -122,6 +122,17 @@ def select(pattern: Pattern, chosen: Array, other: Array) -> Array:
     return inline(emit, [chosen, other], value_type(chosen.shape, jnp.float32))
 
 
+def select_before(stop: Array, chosen: Array, other: Array) -> Array:
+    def emit(limits: Any, *values: Any) -> Any:
+        column = first_element(scalar(thread_index()))[1].registers.item()
+        stops = [arith.subi(vector.extract(x, [], [0]), column) for x in limits.registers.flat]
+        code = ".reg .pred p; setp.gt.s32 p, $1, {}; selp.f32 $0, $2, $3, p;"
+        elements = zip(OFFSETS, *map(elements_of, values), strict=True)
+        return tile_of([assembly(code.format(at[1]), [f32()], [stops[at[0] // 8], a, b])[0] for at, a, b in elements])
+
+    return inline(emit, [stop, chosen, other], value_type(chosen.shape, jnp.float32))
+
+
 def swap_neighbours(tile: Array) -> Array:
     def emit(value: Any) -> Any:
         elements = elements_of(value)
