@@ -163,9 +163,9 @@ def main() -> None:
     parser.add_argument("--only-compile", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # XLA's own tuning would run kernels while another process is being timed.
-    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
     if args.worker:
+        if args.cases[0].implementation != "xla":  # Tuning takes long, and matters only where XLA has the products.
+            os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
         print(json.dumps(measure(args.cases[0], only_compile=args.only_compile, profile=args.profile)), flush=True)
         os._exit(0)  # unloading CUDA takes seconds, during which the next case needs the memory
     missing = [peer for peer in PEERS if importlib.util.find_spec(peer) is None]

@@ -84,12 +84,17 @@ def launch(
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`. `shared` names the block's shared
     memory and barriers. None is allowed in all three. `aliases` maps input leaves to the output leaves that reuse
-    their memory, and the kernel gets one reference for both. With a `cluster`, that many blocks share each place in
-    the grid, along the axis "cluster".
+    their memory, and the kernel gets one reference for both. An array among the outputs is what that output starts as.
+    With a `cluster`, that many blocks share each place in the grid, along the axis "cluster".
     """
     arrays, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
     sources = {target: source for source, target in (aliases or {}).items()}
+    given = len(arrays)
+    for leaf, start in enumerate(shapes):
+        if isinstance(start, Array):
+            sources[leaf] = len(arrays)
+            arrays.append(start)
     fresh = [leaf for leaf in range(len(shapes)) if leaf not in sources]
     buffers = {key: spec for key, spec in shared.items() if isinstance(spec, Buffer)}
     allocations = shared | {key: spec.allocation() for key, spec in buffers.items()}
@@ -98,7 +103,7 @@ def launch(
         ids = grid_indices(lax.axis_index("block"), grid)
         named = dict.fromkeys(shared) | scratch | {key: spec.view(scratch[key]) for key, spec in buffers.items()}
         outs = jax.tree.unflatten(output_tree, every_output(refs, refs[len(arrays) :]))
-        kernel(jax.tree.unflatten(input_tree, refs[: len(arrays)]), outs, SimpleNamespace(**named), *ids)
+        kernel(jax.tree.unflatten(input_tree, refs[:given]), outs, SimpleNamespace(**named), *ids)
 
     def every_output(operands: Any, results: Sequence[Any]) -> list[Any]:
         return [operands[sources[n]] if n in sources else results[fresh.index(n)] for n in range(len(shapes))]

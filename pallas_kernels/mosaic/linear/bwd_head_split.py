@@ -3,9 +3,11 @@
 Value channels never mix. Key channels do, but no longer once u and dv are known.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -69,6 +71,24 @@ class PartialGrads(NamedTuple):
             return first
         rest = chunking.join_tails(self.rest, (*shape[:3], -1, shape[3]))
         return sum((rest[:, :, :, n] for n in range(rest.shape[3])), first.astype(jnp.float32))
+
+
+class PairedGrads(PartialGrads):
+    """Two terms that the kernel adds onto zeros. Either order gives the same bits, which is not so for three."""
+
+    def write(self, value: Tiles, window: ChunkWindow, tile: Array, key_tiles: int) -> None:
+        head, at = lax.div(tile, jnp.int32(2 * key_tiles)), lax.rem(tile, jnp.int32(key_tiles))
+        window.write(value, self.first, head * key_tiles + at, add=True)
+
+
+def key_grads(plan: Plan, per_value_head: int) -> tuple[PartialGrads, PartialGrads]:
+    """dq and dk."""
+    apart = partial_grads(plan, per_value_head)
+    if plan.group * per_value_head != 2 or plan.streamed or plan.target.interpreted:
+        return apart, apart
+    # Given the same zeros twice, XLA would write one array and copy it.
+    dq, dk = (jax.tree.map(functools.partial(jnp.full_like, fill_value=zero), apart.first) for zero in (0.0, -0.0))
+    return PairedGrads(dq, None), PairedGrads(dk, None)
 
 
 def partial_grads(plan: Plan, per_value_head: int) -> PartialGrads:

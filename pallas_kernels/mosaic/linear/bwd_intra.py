@@ -25,7 +25,7 @@ from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
 from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, repeat
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
-from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads, partial_grads
+from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads, key_grads, partial_grads
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, only_valid, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import READ_KEY, Factors, K, Q
@@ -83,10 +83,10 @@ class _Inputs(NamedTuple):
 def bwd_intra(
     plan: Plan, x: TokenKeys, gate: ChannelGate, intra: IntraChunk, state_grads: StateGrads, varlen: VarlenTables
 ) -> IntraGrads:
-    keys, partial = partial_grads(plan, 1), None if gate.rate is None else plan.vectors(plan.key_tiles)
+    keys, partial = key_grads(plan, 1), None if gate.rate is None else plan.vectors(plan.key_tiles)
     read = partial_grads(dataclasses.replace(plan, group=plan.read_group), 1) if plan.read_group else None
     d_gate, value_key = token_output(plan, plan.key_tiles, gate.values.dtype), token_output(plan, plan.key_tiles)
-    outputs = IntraGrads(keys, keys, d_gate, partial, partial, read, value_key if plan.value_key else None)
+    outputs = IntraGrads(*keys, d_gate, partial, partial, read, value_key if plan.value_key else None)
     shared = {
         "keys": TileArray((2 + bool(read),)),
         "gate": gate.buffer(),

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, warpgroup
-from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import part_of, partial_grads, summed
+from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import key_grads, part_of, partial_grads, summed
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, LEAVING, BackwardStep, Stages, StateGrads
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, token_copies
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
@@ -129,13 +129,10 @@ def _outputs(plan: Plan, keys: KeyInputs) -> StateGrads:
     if not plan.large_k:
         out = out._replace(d_initial=plan.states(), dv=token_output(plan, plan.value_tiles))
     if not plan.per_channel:
-        d, raw = (
-            partial_grads(plan, plan.value_parts),
-            shaped((*part.states().shape[:2], 2, TILE), jnp.float32),
-        )
+        (dq, dk), raw = key_grads(plan, plan.value_parts), shaped((*part.states().shape[:2], 2, TILE), jnp.float32)
         if plan.turns:
             out = out._replace(d_turns=partial_grads(dataclasses.replace(plan, group=1), plan.value_parts))
-        return out._replace(dq=d, dk=d, d_gate=d_gate, d_raw=None if keys.scalars.rate is None else raw)
+        return out._replace(dq=dq, dk=dk, d_gate=d_gate, d_raw=None if keys.scalars.rate is None else raw)
     tiles = part.temporary(part.key_tiles)
     return out._replace(
         d_carry=part.vectors(part.key_tiles),

@@ -16,7 +16,7 @@ from lax_linear.pallas_kernels.chunks import CHUNK, ChunkTable, chunk_documents,
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import SkippedRows
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
-from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, copy_out
+from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, add_out, copy_out
 from lax_linear.pallas_kernels.mosaic.tiles.generation import on_hopper
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles
 from lax_linear.pallas_kernels.packing import Packing
@@ -123,15 +123,15 @@ class ChunkWindow(NamedTuple):
             return Window(ref, self.start, tile * width, rows=None if isinstance(self.size, int) else self.size)
         return ref.at[pl.ds(self.start, CHUNK), pl.ds(tile * width, width)]
 
-    def write(self, value: Tiles, out: TokenOutput, tile: Array) -> None:
-        width = value.plain.shape[-1]
+    def write(self, value: Tiles, out: TokenOutput, tile: Array, *, add: bool = False) -> None:
+        width, send = value.plain.shape[-1], add_out if add else copy_out
 
         def whole() -> None:
-            copy_out(value, self.source(out.body, tile, width))
+            send(value, self.source(out.body, tile, width))
 
         def short() -> None:
             tail = self._replace(start=given(self.sequence) * CHUNK)
-            copy_out(value, tail.source(out.tails, tile, width))
+            send(value, tail.source(out.tails, tile, width))
 
         if out.tails is None:
             whole()

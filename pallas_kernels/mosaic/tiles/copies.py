@@ -95,6 +95,11 @@ def copy_out(tiles: Tiles, destination: Ref | Window) -> None:
             _write(tile, window)
 
 
+def add_out(tile: Tiles, destination: Ref) -> None:
+    """`copy_out` onto what is there. Only Hopper does it, and not the interpreter."""
+    plgpu.copy_smem_to_gmem(tile.plain, destination, reduction_op="add")
+
+
 def _each_tile(memory: Ref | Window, tiles: Tiles) -> Iterator[tuple[Window, Tiles]]:
     if isinstance(memory, Window):
         yield memory, tiles
