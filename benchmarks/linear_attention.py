@@ -163,6 +163,7 @@ def main() -> None:
     parser.add_argument("--only-compile", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or its tuner would keep the made-up times of `--only-compile`
     if args.worker:
         if args.cases[0].implementation != "xla":  # Tuning takes long, and matters only where XLA has the products.
             os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")

@@ -19,6 +19,8 @@ REPEATS = 30
         pytest.param("scalar", (9, 512, 16, 16, 128, 128), id="one helper"),
         pytest.param("scalar", (2, 1024, 16, 32, 128, 128), id="two helpers"),
         pytest.param("channel", (9, 512, 16, 16, 128, 128), id="per-channel"),
+        pytest.param("scalar", (5, 512, 16, 32, 128, 128), id="pairs of heads"),
+        pytest.param("channel", (2, 1024, 16, 32, 128, 128), id="per-channel in two passes"),
         pytest.param("channel", (9, 512, 4, 4, 256, 512), id="streamed keys"),
         pytest.param("scalar", (9, 512, 4, 4, 512, 256), id="keys in halves"),
     ],
