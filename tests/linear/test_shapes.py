@@ -20,6 +20,7 @@ from tests.linear.problems import (
     check,
     equations,
     make_inputs,
+    poisoned,
     skip_without_mosaic,
 )
 from tests.support import BOUNDS, assert_close, runs_kernel
@@ -136,6 +137,43 @@ def test_mosaic_spreads_few_scans_over_more_blocks(monkeypatch, gate, delta, lea
     gradient = jax.grad(lambda x: ll.linear_attention(**x, **packing, implementation="mosaic")[1].sum())
     counted = sum(e.primitive.name == "mpmd_map" for e in equations(jax.make_jaxpr(gradient)(x)))
     assert counted == launches or not on_hopper()  # Other GPUs have passes of their own.
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("shape", "packing", "one_pass"),
+    [
+        ((8, 4096, 16, 16, 128, 128), {}, True),
+        ((1, 100, 1, 2, 128, 128), {"mask": np.arange(100)[None] > 5}, True),
+        ((1, 4096, 32, 32, 128, 128), {}, False),
+        ((1, 100, 1, 1, 128, 128), {"cu_seqlens": np.array([0, 5, 100])}, False),
+    ],
+)
+def test_mosaic_takes_a_gate_per_channel_in_one_pass_unless_a_few_scans_are_long(shape, packing, one_pass):
+    skip_without_mosaic()
+    q, v = (jax.ShapeDtypeStruct((*shape[:2], heads, 128), jnp.bfloat16) for heads in shape[2:4])
+    program = jax.make_jaxpr(lambda q, v: ll.gla(q, q, v, v, **packing, implementation="mosaic"))(q, v)
+    names = set(re.findall(r"name=linear_attention_(fwd\w+)", str(program)))
+    assert names == ({"fwd_one_pass"} if one_pass else {"fwd_intra", "fwd_state"})
+
+
+@pytest.mark.parametrize("op", ["kda", "gla"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.many_launches
+def test_mosaic_in_one_pass_whatever_each_tile_of_keys_forgets(op, dtype):
+    x = make_inputs(*OPS[op], shape=(1, 150, 1, 1, 128, 128), dtype="bfloat16")
+    x["g"][..., 3] -= 20  # so that only the first tile takes several rounds
+    mask = np.arange(150)[None] % 7 > 0
+    x = poisoned(x | {"g": x["g"].astype(jnp.dtype(dtype))}, mask)
+    check("mosaic", x, qk_l2norm=True, mask=mask, segment_ids=np.arange(150)[None] // 80)
+
+
+@pytest.mark.many_launches
+def test_mosaic_shares_a_key_head_s_products_within_its_group(monkeypatch):
+    monkeypatch.setattr(split_sequence, "TUNING", split_sequence.Tuning(least_chunks=2))
+    jax.clear_caches()
+    x = make_inputs(*OPS["gdn"], shape=(1, 150, 2, 6, 64, 128), dtype="bfloat16")
+    check("mosaic", x, qk_l2norm=True, segment_ids=np.arange(150)[None] // 80)
     jax.clear_caches()
 
 
