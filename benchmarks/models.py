@@ -1,12 +1,14 @@
 """Prefill, the gradient and decoding of published hybrids, against the card's floors and checked against the XLA path.
 
-Several copies may run side by side if their models fit: they compile together, and take turns to be timed.
+Several copies may run side by side, each with its `XLA_PYTHON_CLIENT_MEM_FRACTION`: they compile together, and take
+turns to be timed.
 """
 
 import argparse
 import contextlib
 import fcntl
 import functools
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -197,6 +199,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="record the time by kernel")
     parser.add_argument("--out", help="a JSON file for the results")
     options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     settings = {key: getattr(options, key) for key in ("layers", "tokens", "fp8", "unstacked")}
     report(({"shape": s, **settings, **row} for s in options.shapes for row in measure(s, options)), options.out)
 
