@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from lax_linear._ops.backends import PLAIN
 from lax_linear._ops.checks import accumulator_dtype, check_rank, check_shape, float_array
 from lax_linear._ops.family.documents import WholeRows, at_ends, openings, scan_documents, whole_rows
 from lax_linear._ops.family.steps import refuse_options, token_packing
@@ -52,8 +53,8 @@ def mlstm(
         o_t = scale · Cᵀ q_t / max(|scale · n·q_t|, 1)
 
     The result is finite for any gates; beyond ±10,000 they count as that. It takes two calls of `linear_attention`, in
-    float32, as the gradients cancel between them. `implementation="mosaic"` makes the first in bfloat16, which is less
-    accurate where input gates differ by tens.
+    float32, as the gradients cancel between them. A kernel named in `implementation` makes the first in the inputs'
+    dtype instead, which is less accurate where input gates differ by tens.
 
     Args:
         q, k: [B,T,H,K].
@@ -95,7 +96,7 @@ def mlstm(
 
     # A gate's gradient is a difference between the two calls, so they must see the same keys, and round little else.
     first = dict(options)
-    if options.get("implementation") == "mosaic":
+    if options.get("implementation") not in (None, *PLAIN):
         keys, options["implementation"] = keys.astype(k.dtype).astype(wide), None
         tokens = q, keys.astype(k.dtype), v
     else:
