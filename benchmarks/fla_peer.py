@@ -49,6 +49,17 @@ def wait(_: Any) -> None:
     torch.cuda.synchronize()
 
 
+def limit_candidates(most: int) -> None:
+    """The same ones in every process."""
+    candidates = Autotuner.prune_configs
+
+    def some(tuner: Any, kwargs: dict) -> list:
+        configs = candidates(tuner, kwargs)
+        return random.Random(0).sample(configs, min(most, len(configs)))
+
+    Autotuner.prune_configs = some
+
+
 def only_compile_candidates() -> None:
     """Make this process fill Triton's cache, in an order of its own, so that several processes share the work."""
     candidates = Autotuner.prune_configs

@@ -4,6 +4,7 @@ usage: python -m benchmarks.linear_attention --out FILE.json [--profile] [IMPLEM
 
 Each case runs in a process of its own. A group of them compiles side by side; when all are done, they take turns on the
 GPU to check their output against the scan reference and then to be timed.
+FLA_CANDIDATES=N limits FLA's tuner to N settings of each kernel, which saves most of its minutes of compiling.
 """
 
 import argparse
@@ -113,6 +114,8 @@ def measure_jax(case: Case, *, profile: bool) -> dict[str, Any]:
 def measure_fla(case: Case, *, only_compile: bool) -> dict[str, Any]:
     from benchmarks import fla_peer
 
+    if most := os.environ.get("FLA_CANDIDATES"):
+        fla_peer.limit_candidates(int(most))
     if only_compile:
         fla_peer.only_compile_candidates()
         x, _, do = jax.jit(lambda: make_inputs(case))()
