@@ -232,7 +232,7 @@ CASES = {
     "mosaic-kda-two-passes": mosaic("channel", True, (1, 200, 2, 4, 128, 128), "cu_seqlens"),
     "mosaic-kda-forward": mosaic("channel", True, (2, 200, 1, 2, 128, 128), "mask", "segment_ids", gradients=False),
     "mosaic-gla": mosaic("channel", False, (1, 200, 2, 2, 128, 128), "segment_ids", qk_l2norm=False),
-    "mosaic-gdn-grouped": mosaic("scalar", True, (1, 1100, 2, 6, 128, 128), "mask", "segment_ids"),
+    "mosaic-gdn-two-helpers": mosaic("scalar", True, (1, 1100, 25, 50, 64, 128), "segment_ids", qk_l2norm=False),
     "mosaic-kda-large-k": mosaic("channel", True, (1, 200, 1, 2, 256, 128), "mask", "segment_ids"),
     "mosaic-read-key": read_key("channel", True, (1, 200, 1, 2, 128, 128), "mask", "segment_ids"),
     "mosaic-mamba3": family("mamba3", (2, 128, 64), "mask", "segment_ids"),

@@ -168,15 +168,6 @@ def test_mosaic_in_one_pass_whatever_each_tile_of_keys_forgets(op, dtype):
     check("mosaic", x, qk_l2norm=True, mask=mask, segment_ids=np.arange(150)[None] // 80)
 
 
-@pytest.mark.many_launches
-def test_mosaic_shares_a_key_head_s_products_within_its_group(monkeypatch):
-    monkeypatch.setattr(split_sequence, "TUNING", split_sequence.Tuning(least_chunks=2))
-    jax.clear_caches()
-    x = make_inputs(*OPS["gdn"], shape=(1, 150, 2, 6, 64, 128), dtype="bfloat16")
-    check("mosaic", x, qk_l2norm=True, segment_ids=np.arange(150)[None] // 80)
-    jax.clear_caches()
-
-
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_no_tokens_leave_the_state_alone(implementation):
     x = make_inputs("channel", True, shape=(1, 0, 1, 2, 8, 4))

@@ -26,7 +26,6 @@ from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.channel_gate import ChannelGate, Round, valid_rows
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors, K, Q
 from lax_linear.pallas_kernels.mosaic.linear.gate import (
-    FetchedScalars,
     TokenScalars,
     clamped,
     count_rows,
@@ -36,6 +35,7 @@ from lax_linear.pallas_kernels.mosaic.linear.gate import (
 )
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.state import value_blocks
+from lax_linear.pallas_kernels.mosaic.linear.tuning import TUNING
 from lax_linear.pallas_kernels.mosaic.linear.ut_transform import (
     channel_scores,
     inverse,
@@ -121,7 +121,9 @@ def channel_shapes(plan: Plan) -> IntraChunk:
 
 def _inverts_ahead(plan: Plan) -> bool:
     """Whether a few long scans would each make every inverse again, while most of the GPU had nothing to do."""
-    return plan.delta and plan.pieces == 1 and value_blocks(plan) > plan.value_parts
+    repeated = plan.delta and plan.pieces == 1 and value_blocks(plan) > plan.value_parts
+    # The pass takes longer with every scan, and the helpers with the norms.
+    return repeated and (plan.options.qk_l2norm or plan.whole_scans <= TUNING.most_scans_inverted_ahead)
 
 
 def fwd_intra(
@@ -153,10 +155,8 @@ def fwd_intra(
     held_keys = {"q": TileArray((held,)) if needs_q else None, "k": TileArray((held,))}
     shared = held_keys | shared
     inputs = (x if needs_q else x._replace(q=None), gate, scalars, varlen)
-    grouped = gate is None and plan.delta and plan.group > 1 and not plan.streamed
-    kernel, heads = (_group_kernel, plan.heads // plan.group) if grouped else (_kernel, plan.heads)
-    name, grid = "linear_attention_fwd_intra", (plan.chunks, heads)
-    return launch(functools.partial(kernel, plan), inputs, outputs, shared, name=name, grid=grid)
+    name, grid = "linear_attention_fwd_intra", (plan.chunks, plan.heads)
+    return launch(functools.partial(_kernel, plan), inputs, outputs, shared, name=name, grid=grid)
 
 
 class _Keys:
@@ -259,37 +259,6 @@ def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace,
             kk = scalar_scores(early or keys.start_pairs(K), factors, K) if plan.delta else None
         if plan.delta:
             _write_inverse(inverse(kk, factors, shared.fine), shared, given(out.inverse).at[here])
-        wait_for_stores()
-
-
-def _group_kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace, *place: Array) -> None:
-    """The delta rule under a scalar gate, where the value heads of one key head share its norms and products."""
-    (x, _, scalars, varlen), chunk, first = inputs, place[0], place[1] * plan.group
-    window, last = chunk_window(varlen, chunk), first + plan.group - 1
-
-    @pl.when(window.size > 0)
-    def _unless_spare() -> None:
-        keys, fetched = _Keys(plan, x, varlen, shared, window, first), fetch_scalars(scalars, varlen, chunk, first)
-        factors = Factors(plan, shared.scalars, shared.norms)
-        keys.wait()
-        for which in (Q, K) if shared.norms is not None else ():
-            shared.norms[which] = norm = reciprocal_lengths(keys.each(which))
-            for member in range(plan.group):
-                given(out.norms)[chunk, first + member, which] = norm
-        qk = None if out.qk is None else factors.normalised(keys.start_pairs(Q).result(), Q)
-        kk = factors.normalised(keys.start_pairs(K).result(), K)
-
-        def of_head(head: Array, fetched: FetchedScalars) -> FetchedScalars:
-            upcoming = fetch_scalars(scalars, varlen, chunk, jnp.minimum(head + 1, last))
-            write_scalars(plan, fetched, shared.scalars)
-            if qk is not None:
-                wait_for_stores()
-                _write_qk(factors.decayed(qk, diagonal=True), shared, given(out.qk).at[chunk, head])
-            own = inverse(factors.decayed(kk, diagonal=False), factors, shared.fine)
-            _write_inverse(own, shared, given(out.inverse).at[chunk, head])
-            return upcoming
-
-        repeat(first, last + 1, of_head, fetched)
         wait_for_stores()
 
 
