@@ -1,7 +1,8 @@
 """The recurrence in chunks of matrix products, in plain JAX."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +15,30 @@ from lax_linear.pallas_kernels.chunks import CHUNK, chunk_documents, chunk_table
 from lax_linear.pallas_kernels.decay import clamp_log_decay
 from lax_linear.pallas_kernels.operands import Operands, Options
 from lax_linear.pallas_kernels.packing import Packing
+from lax_linear.pallas_kernels.records import given
+from lax_linear.pallas_kernels.target import current_target
 
 _EXACT = lax.Precision.HIGHEST
 
 
 class Chunk(NamedTuple):
-    """One chunk's part in the scan. Leading axes are [B,HV]; C is the chunk's length.
+    """One chunk's part in the scan. Leading axes are [B,HV]; C is the chunk's length."""
 
-    Matrices that multiply the same operand are stacked, as a step of the scan is bound by its number of launches.
-    """
-
-    read: Array  # [C or 2C,K]: q decayed from the chunk's start, and below it the delta rule's read key
-    write: Array  # [C+K,C]: decayed q·k, and below it kᵀ decayed to the chunk's end
+    k_write: Array  # [C,K]: decayed to the chunk's end
     carry: Array  # [K or 1]: the decay of the whole chunk
     v: Array  # [C,V]
+    k_read: Array | None = None  # [C,K]: the delta rule's read key, decayed from the chunk's start
     solve: Array | None = None  # [C,C]: turns prediction errors into the delta rule's updates
+
+
+class Queries(NamedTuple):
+    """What the outputs need besides, for all chunks at once."""
+
+    q_read: Array  # [C,K]: decayed from the chunk's start
+    qk: Array  # [C,C]
+
+    def outputs(self, states: Array, updates: Array) -> Array:
+        return self.q_read @ states + self.qk @ updates
 
 
 def linear_attention(x: Operands, packing: Packing, options: Options) -> tuple[Array, Array]:
@@ -50,7 +60,9 @@ def _rows(tokens: tuple, state: Array, documents: Array | None) -> tuple[Array, 
 
     if documents is not None:
         documents = chunk_documents(documents, size).swapaxes(0, 1)
-    state, o = lax.scan(_advance, state, _prepare(jax.tree.map(split, tokens), documents))
+    chunks, queries = _prepare(jax.tree.map(split, tokens), documents)
+    state, found = _scan(_advance, state, chunks)
+    o = queries.outputs(*found)
     return lax.collapse(o.transpose(1, 0, 3, 2, 4), 1, 3)[:, :length], state
 
 
@@ -59,31 +71,42 @@ def _own_states(tokens: tuple, states: Array, boundaries: Array, documents: Arra
     table = chunk_table(boundaries, length)
     offset = jnp.arange(CHUNK, dtype=jnp.int32)[None]
     index = jnp.where(offset < table.size[:, None], table.start[:, None] + offset, length)
-    chunks = _prepare(jax.tree.map(lambda a: a[0].at[index].get(mode="fill", fill_value=0)[:, None], tokens), None)
+    tokens = jax.tree.map(lambda a: a[0].at[index].get(mode="fill", fill_value=0)[:, None], tokens)
+    chunks, queries = _prepare(tokens, None)
     opens = table.start == boundaries[table.sequence]
 
-    def advance(state: Array, item: tuple[Array, Array, Chunk]) -> tuple[Array, list[Array]]:
+    def advance(state: Array, item: tuple[Array, Array, Chunk]) -> tuple[Array, tuple[Array, Array]]:
         opens_document, initial, chunk = item
-        state, o = _advance(jnp.where(opens_document, initial[None], state), chunk)
-        return state, [state[0], o[0]]
+        return _advance(jnp.where(opens_document, initial[None], state), chunk)
 
-    after, o = lax.scan(advance, states[:1], (opens, states[table.sequence], chunks))[1]
+    found = _scan(advance, states[:1], (opens, states[table.sequence], chunks))[1]
+    o, last = queries.outputs(*found)[:, 0], jnp.maximum(table.first[1:] - 1, 0)
+    after = _written(*jax.tree.map(lambda a: a[last, 0], (chunks, *found)))
     position = jnp.arange(length, dtype=jnp.int32) - boundaries[documents]
     empty = (jnp.diff(boundaries) == 0)[:, None, None, None]
-    final = jnp.where(empty, states, after[jnp.maximum(table.first[1:] - 1, 0)])
+    final = jnp.where(empty, states, after)
     return o[table.first[documents] + position // CHUNK, :, position % CHUNK][None], final
 
 
-def _advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
-    size = chunk.v.shape[-2]
-    from_state, predicted = jnp.split(chunk.read @ state, [size], -2)
-    # Solving for v and the keys before the scan would save a product here, but loses digits where keys repeat.
-    u = chunk.v if chunk.solve is None else jnp.matmul(chunk.solve, chunk.v - predicted, precision=_EXACT)
-    from_chunk, written = jnp.split(chunk.write @ u, [size], -2)
-    return chunk.carry[..., None] * state + written, from_state + from_chunk
+def _scan(step: Callable[..., Any], state: Array, chunks: Any) -> tuple[Array, Any]:
+    """Unrolled, so that XLA fuses across steps. A CPU would only take longer to compile."""
+    return lax.scan(step, state, chunks, unroll=1 if current_target().platform == "cpu" else 4)
 
 
-def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
+def _advance(state: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
+    """The next state; and this one with the chunk's updates."""
+    u = chunk.v
+    if chunk.solve is not None:
+        # Solving for v and the keys before the scan would save a product here, but loses digits where keys repeat.
+        u = jnp.matmul(chunk.solve, u - given(chunk.k_read) @ state, precision=_EXACT)
+    return _written(chunk, state, u), (state, u)
+
+
+def _written(chunk: Chunk, state: Array, u: Array) -> Array:
+    return chunk.carry[..., None] * state + jnp.einsum("...ck,...cv->...kv", chunk.k_write, u)
+
+
+def _prepare(tokens: tuple, documents: Array | None) -> tuple[Chunk, Queries]:
     """Everything that needs no state, for all chunks at once: [chunks,B,C,HV,·] to [chunks,B,HV,…]."""
     q, k, v, g, beta, read_key = jax.tree.map(lambda a: a.swapaxes(2, 3), tokens)
     read_key = k if read_key is None else read_key
@@ -98,11 +121,10 @@ def _prepare(tokens: tuple, documents: Array | None) -> Chunk:
         to_end = jnp.where(column == column[..., -1:, :], to_end, 0.0)
     pairs = _scalar_pairs if g.shape[-1] == 1 else _channel_pairs
     scores = [jnp.where(visible, a, 0.0) for a in pairs([q] if beta is None else [q, read_key], k, g)]
-    chunk = Chunk(q * from_start, jnp.concatenate([scores[0], (k * to_end).mT], -2), from_start[..., -1, :], v)
-    if beta is None:
-        return chunk
-    solve = _unit_lower_inverse(beta * scores[1]) * beta.mT
-    return chunk._replace(read=jnp.concatenate([chunk.read, read_key * from_start], -2), solve=solve)
+    chunk = Chunk(k * to_end, from_start[..., -1, :], v)
+    if beta is not None:
+        chunk = chunk._replace(k_read=read_key * from_start, solve=_unit_lower_inverse(beta * scores[1]) * beta.mT)
+    return chunk, Queries(q * from_start, scores[0])
 
 
 def _decay_over(span: Array | np.ndarray, g: Array) -> Array:
@@ -116,6 +138,7 @@ def _products(readers: list[Array], k: Array) -> list[Array]:
     return [jnp.matmul(a, k.mT, precision=precision) for a, precision in zip(readers, (None, _EXACT), strict=False)]
 
 
+@jax.checkpoint
 def _scalar_pairs(readers: list[Array], k: Array, g: Array) -> list[Array]:
     """Decayed reader·key for every pair of tokens; only the lower triangle is meaningful."""
     so_far = jnp.tri(k.shape[-2], dtype=g.dtype)
