@@ -87,8 +87,8 @@ class StateTile(NamedTuple):
     values: Channels
     transposed: bool = False
 
-    def read(self, pool: Ref, slot: Array, mask: Array | None = None) -> Array:
-        state = threads.load(pool, self._place(slot), mask)
+    def read(self, pool: Ref, slot: Array, mask: Array | None = None, *, cache: str = "") -> Array:
+        state = threads.load(pool, self._place(slot), mask, cache=cache)
         return self._turned(_reshaped(state, *self._in_pool(self.keys.runs * self.keys.width, self.values.width)))
 
     def prefetch(self, pool: Ref, slot: Array) -> None:
