@@ -45,6 +45,7 @@ def all_cases() -> Iterator[Case]:
             yield Case(name, op, "train", "packed")
         yield from (Case(name, op, "train", "strong") for op in PER_CHANNEL)
         yield from (Case(name, op, "values") for op in ("gdn", "gla"))
+    yield from (Case(name, "gdn", "prefill") for name in ("jla", "mosaic"))
     yield from (Case("mosaic", op, "train", "sm_80") for op in OPS)
     yield from (Case("xla", op, "train") for op in ("gdn", "kda"))
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
