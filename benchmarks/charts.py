@@ -1,4 +1,4 @@
-"""Draws the README's chart, docs/speed.svg, from the recorded results: python -m benchmarks.charts"""
+"""Draws the charts in docs/ from the recorded results: python -m benchmarks.charts"""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "linear_attention.json"
 CHART = ROOT / "docs" / "speed.svg"
+LOSS_RESULTS, LOSS_CHART = RESULTS.with_name("fp8_loss.json"), CHART.with_name("fp8-loss.svg")
 
 OPS = {"kda": "KDA", "gla": "GLA", "gdn": "Gated DeltaNet", "simple_gla": "simple GLA"}
 # Mosaic is what `implementation=None` runs at this shape on an H100.
@@ -48,10 +49,25 @@ def speed_chart(record: dict[str, Any]) -> Figure:
     return figure
 
 
+def loss_chart(record: dict[str, Any]) -> Figure:
+    """The held-out losses of `benchmarks.fp8_loss`."""
+    figure = Figure(figsize=(7.2, 2.9), facecolor="white", layout="constrained")
+    axes = figure.subplots()
+    for run, dashes in zip(record["results"], ("-", "--"), strict=False):
+        label = f"{run['precision']}: {run['bits_per_byte']:.3f}"
+        axes.plot([*map(int, run["curve"])], [*run["curve"].values()], dashes, label=label)
+    axes.set(xlabel="step", ylabel="held-out bits per byte")
+    axes.legend(frameon=False)
+    axes.set_title(f"{record['device']}; {record['results'][0]['parameters']:,} parameters", fontsize=9)
+    return figure
+
+
 def main() -> None:
     with matplotlib.style.context(["default", STYLE]):
-        figure = speed_chart(json.loads(RESULTS.read_text(encoding="utf-8")))
-        figure.savefig(CHART, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+        for draw, results, chart in (speed_chart, RESULTS, CHART), (loss_chart, LOSS_RESULTS, LOSS_CHART):
+            if results.exists():
+                figure = draw(json.loads(results.read_text(encoding="utf-8")))
+                figure.savefig(chart, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
 
 
 if __name__ == "__main__":

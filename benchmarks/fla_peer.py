@@ -45,10 +45,6 @@ def calls(op: str, x: dict[str, Any], do: Any) -> tuple[Callable[[], Any], Calla
     return forward, lambda: torch.autograd.grad(_OPS[op](**args)[0], list(args.values()), cotangent)
 
 
-def wait(_: Any) -> None:
-    torch.cuda.synchronize()
-
-
 def limit_candidates(most: int) -> None:
     """The same ones in every process."""
     candidates = Autotuner.prune_configs

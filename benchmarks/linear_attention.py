@@ -36,7 +36,8 @@ from benchmarks.timing import kernel_milliseconds, milliseconds, temp_megabytes,
 TOLERANCE = 1e-2
 TIMEOUT_SECONDS = 240
 SETTLING_SECONDS = 0.4  # the previous case's process is still releasing the GPU
-PEERS = ("jla", "fla")
+TORCH_PEERS = ("fla", "cudnn")
+PEERS = ("jla", *TORCH_PEERS)
 
 
 @contextlib.contextmanager
@@ -111,33 +112,39 @@ def measure_jax(case: Case, *, profile: bool) -> dict[str, Any]:
         }
 
 
-def measure_fla(case: Case, *, only_compile: bool) -> dict[str, Any]:
-    from benchmarks import fla_peer
+def measure_torch(case: Case, *, only_compile: bool) -> dict[str, Any]:
+    import torch
 
-    if most := os.environ.get("FLA_CANDIDATES"):
-        fla_peer.limit_candidates(int(most))
+    def wait(_: Any) -> None:
+        torch.cuda.synchronize()
+
+    peer = importlib.import_module(f"benchmarks.{case.implementation}_peer")
+    if case.implementation == "fla":
+        if most := os.environ.get("FLA_CANDIDATES"):
+            peer.limit_candidates(int(most))
+        if only_compile:
+            peer.only_compile_candidates()
     if only_compile:
-        fla_peer.only_compile_candidates()
-        x, _, do = jax.jit(lambda: make_inputs(case))()
-        fla_peer.wait([call() for call in fla_peer.calls(case.op, x, do)[::-1]])
+        x, _, do = jax.block_until_ready(jax.jit(lambda: make_inputs(case))())
+        wait([call() for call in peer.calls(case.op, x, do)[::-1]])
         return {}
     with machine(shared=True):
         prepare = jax.jit(lambda: inputs_and_truth(case)).lower().compile()
     with machine(shared=False):
         (x, _, do), truth = jax.block_until_ready(prepare())
-        forward, with_backward = fla_peer.calls(case.op, x, do)
+        forward, with_backward = peer.calls(case.op, x, do)
         return {
             "error": checked_error(last_head(forward()).float().cpu().numpy(), truth),
-            "forward_ms": milliseconds(forward, wait=fla_peer.wait),
-            "total_ms": milliseconds(with_backward, wait=fla_peer.wait),
+            "forward_ms": milliseconds(forward, wait=wait),
+            "total_ms": milliseconds(with_backward, wait=wait),
         }
 
 
 def measure(case: Case, *, only_compile: bool, profile: bool) -> dict[str, Any]:
     warnings.simplefilter("ignore", DeprecationWarning)
     try:
-        if case.implementation == "fla":
-            return measure_fla(case, only_compile=only_compile)
+        if case.implementation in TORCH_PEERS:
+            return measure_torch(case, only_compile=only_compile)
         with lower_for(case.variant) if case.variant in ARCHITECTURES else contextlib.nullcontext():
             return measure_jax(case, profile=profile)
     except Exception as error:
@@ -174,8 +181,8 @@ def main() -> None:
         os._exit(0)  # unloading CUDA takes seconds, during which the next case needs the memory
     missing = [peer for peer in PEERS if importlib.util.find_spec(peer) is None]
     cases = args.cases or [case for case in all_cases() if case.implementation not in missing]
-    fla, workers = [case for case in cases if case.implementation == "fla"], max(1, (os.cpu_count() or 1) - 1)
-    others = [case for case in cases if case not in fla]
+    on_torch = [case for case in cases if case.implementation in TORCH_PEERS]
+    others, workers = [case for case in cases if case not in on_torch], max(1, (os.cpu_count() or 1) - 1)
     results: list[dict[str, Any]] = []
     with ThreadPoolExecutor(workers) as pool:
         for first in range(0, len(others), workers):
@@ -183,8 +190,8 @@ def main() -> None:
                 lambda case: in_own_process(case, *["--profile"] * args.profile), others[first : first + workers]
             )
             write_results(args.out, results)
-        list(pool.map(lambda case: in_own_process(case, "--only-compile"), (fla * workers)[:workers]))
-        write_results(args.out, results + list(pool.map(in_own_process, fla)))
+        list(pool.map(lambda case: in_own_process(case, "--only-compile"), (on_torch * workers)[:workers]))
+        write_results(args.out, results + list(pool.map(in_own_process, on_torch)))
 
 
 if __name__ == "__main__":

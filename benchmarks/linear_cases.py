@@ -29,7 +29,7 @@ SHAPES = {  # B, T, H, HV, K, V
 
 
 class Case(NamedTuple):
-    implementation: str  # one of ours, "jla" or "fla"
+    implementation: str  # one of ours, "jla", "fla" or "cudnn"
     op: str
     shape: str
     variant: str = ""  # "packed", "strong", or an architecture to lower for, such as "sm_80"
@@ -50,6 +50,7 @@ def all_cases() -> Iterator[Case]:
     yield from (Case("xla", op, "train") for op in ("gdn", "kda"))
     yield from (Case(name, "gdn", shape) for name in ("mosaic", "triton", "xla") for shape in ("short", "tenfold"))
     yield from (Case(name, op, shape) for name in ("jla", "mosaic") for op, shape in FAMILY.items())
+    yield from (Case("cudnn", op, "train") for op in DELTA)
     # FLA compiles and tunes for minutes at each shape.
     yield from (Case("fla", op, "train") for op in OPS)
     yield Case("fla", "gla", "wide")

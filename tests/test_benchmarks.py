@@ -41,3 +41,18 @@ def test_the_serving_benchmark_times_the_engine_and_generate(tmp_path):
     rows = {row["job"]: row for row in json.loads(out.read_text())["results"]}
     assert rows["serve"]["tokens_per_second"] > 0 and rows["generate"]["tokens_per_second"] > 0
     assert rows["verify"]["verify_ms"] > 0 and rows["first-token"]["cached_ms"] > 0
+
+
+@pytest.mark.exhaustive
+def test_both_precisions_of_the_loss_benchmark_are_drawn(tmp_path):
+    from benchmarks import charts
+
+    out = tmp_path / "results.json"
+    command = [sys.executable, "-m", "benchmarks.fp8_loss", "--tiny", "--steps", "3", "--out", out]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    record = json.loads(out.read_text())
+    lines = charts.loss_chart(record).axes[0].lines
+    assert [line.get_label().split(":")[0] for line in lines] == ["bfloat16", "FP8"]
+    assert [line.get_xydata()[-1].tolist() for line in lines] == [
+        [3, run["bits_per_byte"]] for run in record["results"]
+    ]
