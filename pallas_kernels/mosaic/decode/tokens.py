@@ -36,8 +36,9 @@ from lax_linear.pallas_kernels.mosaic.decode.state import (
 )
 from lax_linear.pallas_kernels.mosaic.launch import Ref, unavailable
 from lax_linear.pallas_kernels.mosaic.threads import WARP
+from lax_linear.pallas_kernels.mosaic.tiles.generation import before_ampere
 from lax_linear.pallas_kernels.operands import Operands
-from lax_linear.pallas_kernels.target import Target, current_target
+from lax_linear.pallas_kernels.target import Target
 
 WARPS = 4  # in a block, and so the tokens of a round
 
@@ -115,9 +116,8 @@ def _kernel(
         turns = jnp.minimum(route.count - first, WARPS)
         return lax.fori_loop(jnp.int32(0), turns, functools.partial(advance, first), state)
 
-    # A warp reads 64 bytes of each row, and the block's other warps what lies beside them. Turing lacks the hint.
-    whole_rows = ".L2::256B" if (current_target().capability or (9, 0)) >= (8, 0) else ""
-    state = tile.read(pool, route.source, route.reads(pool), cache=whole_rows)
+    # A warp reads 64 bytes of each row, and the block's other warps what lies beside them.
+    state = tile.read(pool, route.source, route.reads(pool), cache="" if before_ampere() else ".L2::256B")
     threads.keep_order()
     if held is not None:
         filled = held.filled[sequence, _shared_head(x, x.q, head)]
