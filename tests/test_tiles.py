@@ -1,15 +1,16 @@
-"""The products and copies of `mosaic/tiles`: on a GPU as each architecture has them, and else interpreted."""
+"""The products, copies and sums of `mosaic/tiles`: on a GPU as each architecture has them, and else interpreted."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, unavailable
+from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, plgpu, unavailable
+from lax_linear.pallas_kernels.mosaic.tiles import vectors
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Window, write_tile
-from lax_linear.pallas_kernels.mosaic.tiles.fragments import narrow, ones_before, row_indices, zeros
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import load_per_row, narrow, ones_before, row_indices, zeros
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import matmul, matmul_each
-from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray
+from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, synchronize
 from lax_linear.pallas_kernels.mosaic.tiles.stream import Reads, TileStream
 from lax_linear.pallas_kernels.target import current_target
 from tests.support import assert_close, lower_for
@@ -66,3 +67,27 @@ def test_mosaic_masked_copies_and_products_of_either_operand_transposed(architec
     want.append(np.pad(want[0].T[:WRITTEN, :COLUMNS], ((0, TILE - WRITTEN), (0, TILE - COLUMNS))))
     with lower_for(architecture):
         assert_close(jax.jit(products)(a, b, limits), want, 5e-3)
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_mosaic_running_sums_go_either_way_within_segments(segmented):
+    if reason := unavailable(current_target(), "tensor_cores"):
+        pytest.skip(reason)
+    forms = [{"reverse": reverse, "own": own} for reverse in (False, True) for own in (True, False)]
+
+    def kernel(rows, out, shared, _):
+        for n in range(3):
+            vectors.post(shared.rows.at[n], load_per_row(rows.at[n]))
+        synchronize()
+        terms, segments = [shared.rows.at[n] for n in range(2)], shared.rows.at[2] if segmented else None
+        for n, form in enumerate(forms):
+            out[n] = vectors.running_sums(terms, segments, **form)
+        out[len(forms)] = vectors.total(terms)
+
+    terms = np.random.default_rng(0).integers(-99, 99, (2, TILE))
+    ids = np.repeat(range(7), [1, 2, 1, 1, 37, 21, 1]) * segmented
+    later, same = np.subtract.outer(range(TILE), range(TILE)), np.equal.outer(ids, ids)
+    want = [(same & counts) @ terms.sum(0) for counts in (later >= 0, later > 0, later <= 0, later < 0)]
+    shape, shared = jax.ShapeDtypeStruct((len(forms) + 1, TILE), "f"), {"rows": plgpu.SMEM((3, TILE), jnp.float32)}
+    got = jax.jit(lambda rows: launch(kernel, rows, shape, shared, name="sums", grid=(1,)))(np.float32([*terms, ids]))
+    np.testing.assert_array_equal(got, [*want, np.full(TILE, terms.sum())])

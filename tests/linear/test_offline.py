@@ -10,7 +10,9 @@ import pytest
 import lax_linear as ll
 from benchmarks import linear_cases
 from benchmarks.linear_attention import forward_function
-from benchmarks.offline import GPUS, compile_for
+from benchmarks.offline import GPUS, compile_for, mosaic_usage
+from tests.gpu_record import case_kernels
+from tests.kernel_cases import CASES
 from tests.linear.problems import OPS, make_inputs, skip_without_mosaic
 
 pytestmark = pytest.mark.offline
@@ -84,18 +86,36 @@ def test_the_kernels_of_a_split_sequence_compile(implementation, gate, delta, sh
     assert len(re.findall(r'custom_call_target="[^"]*(?:triton|mosaic)', program)) == launches
 
 
-@pytest.mark.parametrize("shape", ["qwen", "wide"])
-def test_gdn_needs_no_more_temporary_memory_than_its_peer(shape):
-    skip_without_mosaic()
+def benchmarked(shape):
+    """GDN's forward and backward pass, and their arguments."""
     case = linear_cases.Case("mosaic", "gdn", shape)
-    records = json.loads((Path(linear_cases.__file__).parent / "results/linear_attention.json").read_text())["results"]
-    (peer,) = (r for r in records if (r["implementation"], r["op"], r["shape"]) == ("jla", "gdn", shape))
 
     def forward_and_backward(x, packing, do):
         o, vjp = jax.vjp(lambda x: forward_function(case)(x, packing), x)
         return o, vjp(do)
 
-    program = compile_for("h100", forward_and_backward, *jax.eval_shape(lambda: linear_cases.make_inputs(case)))
+    return forward_and_backward, *jax.eval_shape(lambda: linear_cases.make_inputs(case))
+
+
+def test_hopper_s_scans_hardly_spill():
+    """Their shared memory leaves little L1 cache, so a spilled register comes back from L2."""
+    skip_without_mosaic()
+    usage = mosaic_usage("h100", *benchmarked("train"))
+    assert len(usage) == 2 and all(kernel.spilled_bytes <= 64 for kernel in usage.values()), usage
+
+
+@pytest.mark.parametrize("name", ["mosaic-mamba3", "mosaic-rwkv7"])
+def test_the_family_s_further_buffers_fit_in_shared_memory(name):
+    skip_without_mosaic()
+    assert "linear_attention_bwd_state" in case_kernels(CASES[name]).values()
+
+
+@pytest.mark.parametrize("shape", ["qwen", "wide"])
+def test_gdn_needs_no_more_temporary_memory_than_its_peer(shape):
+    skip_without_mosaic()
+    records = json.loads((Path(linear_cases.__file__).parent / "results/linear_attention.json").read_text())["results"]
+    (peer,) = (r for r in records if (r["implementation"], r["op"], r["shape"]) == ("jla", "gdn", shape))
+    program = compile_for("h100", *benchmarked(shape))
     assert program.memory_analysis().temp_size_in_bytes <= peer["temp_mb"] * 1e6
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax import export, lax
 
 from lax_linear.pallas_kernels.compat import MOSAIC_SUPPORTED
-from tests.support import assert_close, live_equations, pretend_device
+from tests.support import assert_close, live_equations, pretend_card, pretend_device
 from tests.transforms.ops import (
     OPS,
     OTHER_KERNELS,
@@ -164,6 +164,6 @@ def test_mosaic_kernels_export_under_every_transform_at_once():
 
 def export_for_h100(function, arrays):
     unstable = map(export.DisabledSafetyCheck.custom_call, ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi"))
-    with pretend_device("NVIDIA H100 80GB HBM3"):
+    with pretend_card("h100"):
         exported = export.export(jax.jit(function), platforms=["cuda"], disabled_checks=list(unstable))(arrays)
     return "".join(re.findall(r"custom_call @\S+", exported.mlir_module()))

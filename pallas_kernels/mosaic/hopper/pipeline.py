@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 from lax_linear.pallas_kernels.mosaic.launch import Ref, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.tiles.copies import Copy
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, load_per_row, per_row
-from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, commit
+from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, commit, synchronize
 
 # Per thread, and summed over a block's warpgroups.
-_PRODUCER_REGISTERS, _HELPER_REGISTERS, _REGISTERS = 24, 104, 512
+_HELPER_REGISTERS, _REGISTERS = 104, 512
 
 
 class ProducerHooks(NamedTuple):
@@ -25,6 +25,7 @@ class ProducerHooks(NamedTuple):
     fetch: Callable[[Array], Any]  # into registers, a step early so that it never waits; also one step past the last
     prepare: Callable[[Array, Any], None]  # from what was fetched
     finish: Callable[[Array], None] = lambda step: None  # once the consumers have released the step
+    registers: int = 24  # of each of its threads
 
 
 class Helpers(NamedTuple):
@@ -42,6 +43,8 @@ class Stage:
     slots: int
     copies: int
     prepared: bool = False  # whether `ProducerHooks` write to them too
+    # Whether the next step's sources wait in the L2 cache. In a pass that is bound by memory, they get evicted there.
+    prefetched: bool = False
     fills: int = 1  # in each step of the loop, with `copies` copies each; the methods' `step` counts fills
 
     def barriers(self, consumers: int) -> dict[str, Any]:
@@ -132,7 +135,7 @@ def run_pipeline(
     helping = helpers.warpgroups if helpers else 0
     warpgroups = consumers + helping + 1
     # A launch shares the registers out evenly, and the consumers then take what the others do without.
-    spare = _REGISTERS // warpgroups // 8 * 8 * warpgroups - _PRODUCER_REGISTERS - helping * _HELPER_REGISTERS
+    spare = _REGISTERS // warpgroups // 8 * 8 * warpgroups - hooks.registers - helping * _HELPER_REGISTERS
 
     def set_registers(count: int, action: str) -> None:
         if warpgroups > 2:
@@ -146,13 +149,14 @@ def run_pipeline(
                 stage.reclaim(shared, step * stage.fills + n, hooks)
                 stage.fill(shared, step * stage.fills + n, pending[n * stage.copies : (n + 1) * stage.copies], rows)
             if stage.prepared:
+                synchronize()  # `finish` has read the slot
                 hooks.prepare(step, fetched)
                 stage.mark_prepared(shared, step)
 
         @pl.when(step + 1 < steps)
         def _prefetch_what_has_no_slot_yet() -> None:
             for stage, copies in stages.items():
-                for copy in copies(step + 1) if stage.slots < 2 * stage.fills else ():
+                for copy in copies(step + 1) if stage.prefetched else ():
                     copy.prefetch()
 
         return upcoming
@@ -161,7 +165,7 @@ def run_pipeline(
         stage.reclaim(shared, step, hooks)
 
     def produce() -> None:
-        set_registers(_PRODUCER_REGISTERS, "decrease")
+        set_registers(hooks.registers, "decrease")
         repeat(0, steps, fill, hooks.fetch(jnp.int32(0)))
         for stage in stages:
             repeat(steps * stage.fills, steps * stage.fills + stage.slots, functools.partial(drain, stage))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from lax_linear.pallas_kernels.mosaic.launch import TILE
+from lax_linear.pallas_kernels.mosaic.launch import TILE, distinct_zero
 from lax_linear.pallas_kernels.mosaic.tiles.inline_asm import (
     ELEMENTS,
     assembly,
@@ -38,7 +38,10 @@ def start_products(terms: Sequence[tuple[Array | Operand, Operand]], dtype: Any,
     """Starts summing the products. Only `finish_products` may touch the result."""
     kind = type_name(dtype)
     given = [] if onto is None else [onto]
-    given += [a.address.traced if isinstance(a, Operand) else a for term in terms for a in term]
+    # Descriptors kept for a tile's next product would outnumber the uniform registers. The assembler then gives up on
+    # those for the whole kernel, and spills.
+    zero = distinct_zero()
+    given += [a.address.traced + zero if isinstance(a, Operand) else a for term in terms for a in term]
 
     def emit(*values: Any) -> Any:
         supplied, lines = iter(values), ["wgmma.fence.sync.aligned;"]

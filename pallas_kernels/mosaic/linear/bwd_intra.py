@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 
 from lax_linear.pallas_kernels.chunks import LEVELS
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
-from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, repeat
+from lax_linear.pallas_kernels.mosaic.launch import TILE, launch, plgpu, repeat
 from lax_linear.pallas_kernels.mosaic.linear import channel_gate
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import PartialGrads, key_grads, partial_grads
 from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import StateGrads
@@ -46,6 +46,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     diagonal,
     keep,
     load_per_column,
+    load_per_row,
     narrow,
     ones_before,
     per_column,
@@ -91,7 +92,8 @@ def bwd_intra(
         "keys": TileArray((2 + bool(read),)),
         "gate": gate.buffer(),
         "log_decay": TileArray((1,), jnp.float16),
-        "pairs": TileArray((1 + plan.delta,)),
+        "pairs": TileArray((1,)),
+        "d_carry": plgpu.SMEM((TILE,), jnp.float32),
         "work": TileArray((2 * _waiting_tiles(plan) + 3,)),
         "d_k_write": TileArray((1 + plan.value_key,)),
         "loaded": arrivals(4 + plan.delta + bool(read) + gate.smem_tiles),
@@ -133,7 +135,7 @@ class _Chunk:
     def run(self) -> None:
         plan, shared = self.plan, self.shared
         d_pairs = self.x.state_grads.d_value_pairs if plan.value_key else self.x.state_grads.d_pairs
-        Copy(given(d_pairs).at[self.here], shared.pairs).start(shared.pairs_loaded)
+        Copy(given(d_pairs).at[self.here], shared.pairs[0]).start(shared.pairs_loaded)
         along = repeat(0, plan.key_tiles, self._tile, [row_zeros(), row_zeros()])
         if plan.finishes_l2norm:
             for i in reversed(range(plan.key_tiles)):
@@ -191,13 +193,8 @@ class _Chunk:
         wait_for_stores()
         for copy in self._copies(i):
             copy.start(shared.loaded)
-
-        @pl.when(i + 1 < plan.key_tiles)
-        def _prefetch_next_tile() -> None:
-            for copy in self._copies(i + 1):
-                copy.prefetch()
-
         level = given(self.x.intra.levels)[*self.here, i]
+        shared.d_carry[...] = load_per_row(given(self.x.state_grads.d_carry).at[*self.here, i])
         pl.when(i == 0)(lambda: wait_for_arrivals(shared.pairs_loaded))
         wait_for_arrivals(shared.loaded)
         self._zero_skipped_rows(factors.reader)
@@ -225,14 +222,14 @@ class _Chunk:
         dk += self._as_writer(work[2])
         commit()
         later, earlier = narrow(factors.within_documents(where(upper, 1.0))), ones_before(row_indices())
-        d_carry = per_column(load_per_column(given(self.x.state_grads.d_carry).at[*self.here, i]))
+        d_carry = per_column(load_per_column(shared.d_carry))
         terms = [(later, work[0]), (later, work[1]), (earlier, work[2])]
         if plan.value_key:
             terms, d_carry = [*terms, (earlier, shared.d_k_write[1])], d_carry - undone
         dg = matmul(*terms, onto=d_carry)
 
         # The diagonal has no decay. Kept out of the rounds, it cannot drown the gate's gradient in rounding errors.
-        undecayed = per_row(diagonal(shared.pairs[Q].wide()))
+        undecayed = per_row(diagonal(shared.pairs[0].wide()))
         totals = []
         for which, d, scale in ((Q, dq, factors.q_scale()), (K, dk, factors.norm(K))):
             d = (d + undecayed * self._scaled(1 - which)) * per_row(scale)
@@ -255,13 +252,13 @@ class _Chunk:
         shared, grads, source = self.shared, self.x.state_grads, self.window.source(self.x.keys.k, self.head)
         copies = (
             Copy(source, shared.keys[K]),
-            Copy(given(grads.d_pairs).at[self.here], shared.pairs),
+            Copy(given(grads.d_pairs).at[self.here], shared.pairs[0]),
             Copy(given(grads.d_k_write).at[*self.here, 0], shared.d_k_write[0]),
         )
         for copy in copies:
             copy.prefetch()
         dq, d, *others = repeat(level - 1, LEVELS, functools.partial(self._round, level), sums)
-        undecayed = per_row(diagonal(shared.pairs[Q].wide()))
+        undecayed = per_row(diagonal(shared.pairs[0].wide()))
         dq, d = dq + undecayed * self._scaled(K), d + self._as_writer(shared.d_k_write[1])
         commit()
         for copy in copies:
@@ -275,7 +272,7 @@ class _Chunk:
 
     def _round(self, level: Array, index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         """`sums` are the gradients of q, k and any read key, and then `d_sum`."""
-        plan, pairs, reader = self.plan, self.shared.pairs, self.factors.reader
+        plan, pairs, reader = self.plan, self.shared.pairs[0], self.factors.reader
         (*grads, d_sum), this = sums, Round(index, level)
         later_q, earlier_k, later_k = self.work
         later, earlier = (narrow(factor) for factor in this.factors(self.shared.log_decay[0]))
@@ -284,13 +281,13 @@ class _Chunk:
 
         # Both ends of a pair add the same rounded product to `d_sum`, so it cancels outside the tokens between them.
         before = this.earlier()
-        d = matmul((before * pairs[Q].load(), earlier_k))
+        d = matmul((before * pairs.load(), earlier_k))
         grads[Q], d_sum = grads[Q] + d * widen(later), d_sum + d * later_q.wide()
         if plan.delta:
-            d = matmul((before * pairs[K].load(), earlier_k))
+            d = matmul((before * pairs.T.load(), earlier_k))
             grads[reader], d_sum = grads[reader] + d * widen(later), d_sum + d * later_k.wide()
         after = this.later()
-        d = matmul(*((after * pairs[n].load(), keys) for n, keys in enumerate((later_q, later_k)[: 1 + plan.delta])))
+        d = matmul(*((after * a.load(), keys) for a, keys in ((pairs.T, later_q), (pairs, later_k))[: 1 + plan.delta]))
         grads[K] += d * widen(earlier)
         return *grads, d_sum - d * earlier_k.wide()
 

@@ -18,7 +18,14 @@ from jax.experimental import pallas as pl
 from lax_linear.pallas_kernels.mosaic.hopper.pipeline import Stage, pipeline_barriers, run_pipeline
 from lax_linear.pallas_kernels.mosaic.launch import TILE, Ref, launch, plgpu, repeat, warpgroup
 from lax_linear.pallas_kernels.mosaic.linear.bwd_head_split import key_grads, part_of, partial_grads, summed
-from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import DV, LEAVING, BackwardStep, Stages, StateGrads
+from lax_linear.pallas_kernels.mosaic.linear.bwd_state_step import (
+    DV,
+    LEAVING,
+    TURN_CARRY,
+    BackwardStep,
+    Stages,
+    StateGrads,
+)
 from lax_linear.pallas_kernels.mosaic.linear.chunk_buffers import TILES, VECTORS, KeyInputs, token_copies
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.linear.fwd_state import StateOutputs
@@ -32,6 +39,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import load_per_row, row_z
 from lax_linear.pallas_kernels.mosaic.tiles.smem import TileArray, Tiles
 from lax_linear.pallas_kernels.records import given, shaped
 
+_RAW_GATE_REGISTERS = 40  # of a producer that differentiates the activation
 _INVERSE = ("inverse",)
 _KEYS = tuple(name for name in TILES if name not in _INVERSE)
 
@@ -69,8 +77,7 @@ def bwd_state(
         "state": TileArray((tiles, part.key_tiles)),
         "sums": plgpu.SMEM((2, len(SUMS) + plan.weighted, 2, TILE), jnp.float32),
         "turn_terms": TileArray((consumers, 3)) if plan.turns else None,
-        "turn_carry": plgpu.SMEM((consumers, TILE), jnp.float32) if plan.turns else None,
-        "exchange": None if plan.per_channel else plgpu.SMEM((3, 2, TILE), jnp.float32),
+        "exchange": None if plan.per_channel else plgpu.SMEM((TURN_CARRY + plan.turns, 2, TILE), jnp.float32),
         **{f"{phase}_done": plgpu.Barrier(num_arrivals=consumers) for phase in ("values", "pairs", "keys")},
     }
     inputs = _Inputs(
@@ -139,9 +146,9 @@ def _outputs(plan: Plan, keys: KeyInputs) -> StateGrads:
         d_q_read=tiles,
         d_k_read=tiles if plan.delta else None,
         d_k_write=tiles,
-        d_pairs=dataclasses.replace(plan, heads=plan.heads * plan.value_parts).temporary(1 + plan.delta),
+        d_pairs=dataclasses.replace(plan, heads=plan.heads * plan.value_parts).temporary(),
         d_value_key=tiles if plan.value_key else None,
-        d_value_pairs=plan.temporary(2) if plan.value_key else None,
+        d_value_pairs=plan.temporary() if plan.value_key else None,
     )
 
 
@@ -235,5 +242,6 @@ def _kernel(
         store_for_head(out.d_gate, chunk, block, dg)
 
     hooks = keys.hooks(plan, shared, stages.throughout, window, head)
-    hooks = hooks if stages.saved is None else hooks._replace(finish=finish)
+    if stages.saved is not None:
+        hooks = hooks._replace(finish=finish, registers=hooks.registers if out.d_raw is None else _RAW_GATE_REGISTERS)
     run_pipeline(shared, run.count, consumers, copies, lambda i: window(i).skipped(keys.varlen), hooks, work)

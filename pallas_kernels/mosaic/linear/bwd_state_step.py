@@ -53,11 +53,12 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
 )
 from lax_linear.pallas_kernels.mosaic.tiles.matmul import AsyncMatmul, matmul, results
 from lax_linear.pallas_kernels.mosaic.tiles.smem import Tiles, publish, wait_for_stores
+from lax_linear.pallas_kernels.mosaic.tiles.vectors import post
 from lax_linear.pallas_kernels.records import given
 
 DV = 2  # `shared.tokens` has two slots of do, then dv; dk leaves through its last slot
-LEAVING = 9  # the tiles of gradients that a chunk with a value key writes; there is room for a buffer each
-DIAGONAL = 2  # `shared.exchange` has the dot products of q and k with their gradients, then the pairs' diagonals
+LEAVING = 7  # the tiles of gradients that a chunk with a value key writes; there is room for a buffer each
+DIAGONAL, TURN_CARRY = 2, 3  # in `shared.exchange`, after the dot products of q and k with their gradients
 
 
 class StateGrads(NamedTuple):
@@ -73,12 +74,12 @@ class StateGrads(NamedTuple):
     d_raw: Array | None = None  # [runs,HV,2,TILE]: partial sums for a_log and dt_bias; not written by an empty run
     d_own_weight: Array | None = None  # [chunks,CHUNK,HV]; the later weight's is `d_beta`
     d_turns: PartialGrads | None = None
-    # For per-channel gates: the gradients of `IntraChunk`, with each pairwise tile mirrored above its diagonal.
+    # For per-channel gates: the gradients of `IntraChunk`.
     d_carry: Array | None = None  # of the whole chunk's log decay
     d_q_read: Array | None = None
     d_k_read: Array | None = None
     d_k_write: Array | None = None
-    d_pairs: Array | None = None  # q·k's, then k·k's
+    d_pairs: Array | None = None  # q·k's up to the diagonal, and above it k·k's, transposed
     d_value_key: Array | None = None
     d_value_pairs: Array | None = None
 
@@ -119,7 +120,9 @@ class BackwardStep:
         )
         # Unless dv is an output, it is dead by the time `work` is needed. KDA has no room for both.
         self.do, self.dv = shared.tokens[self.slot], shared.tokens[DV] if stages.saved else shared.work
-        self.turns = TurnGradient(shared, self.me) if plan.turns and stages.saved else None
+        self.turns = None
+        if plan.turns and stages.saved:
+            self.turns = TurnGradient(shared.turn_terms[self.me], shared.exchange.at[TURN_CARRY, self.me])
         self.leaving = (shared.leaving[n] for n in range(LEAVING))
 
     def run(self, d_state: State) -> State:
@@ -240,7 +243,7 @@ class BackwardStep:
         self._await(shared.values_done)
         # The parts of a large K have the same pairs.
         first = self.key_parts == 1 or lax.rem(self.head, jnp.int32(self.key_parts)) == 0
-        pl.when(first)(lambda: self._channel_pairs(shared.u, out.d_pairs))
+        pl.when(first & (self.me == 0))(lambda: self._channel_pairs(shared.u, out.d_pairs))
         if plan.value_key:
             self._channel_pairs(shared.v, out.d_value_pairs)
         carry = self._start_carry()
@@ -263,12 +266,11 @@ class BackwardStep:
         self._await(shared.keys_done)
 
     def _channel_pairs(self, written: Tiles, d_pairs: Ref) -> None:
+        """The first warpgroup's alone."""
+        of_q = AsyncMatmul(*((a, b.T) for a, b in self._pair_terms(Q, written)))
+        of_k = -matmul(*((b, a.T) for a, b in self._pair_terms(K, written))) if self.plan.delta else 0.0
         out = d_pairs.at[self.window.chunk, lax.div(self.head, jnp.int32(self.key_parts))]
-        for reader in self._readers():
-            terms = self._pair_terms(reader, written)
-            halves = results([AsyncMatmul(*((a, b.T) for a, b in terms)), AsyncMatmul(*((b, a.T) for a, b in terms))])
-            d = self.step.factors.within_documents(where(lower, *halves) * _sign(reader))
-            self._send(d, out.at[reader], 1 + self.plan.delta)
+        self._send(self.step.factors.within_documents(where(lower, of_q.result(), of_k)), out, self.consumers)
 
     def _scalar_keys(self) -> None:
         """(10), (11) and (13): dq, dk and the sums that dg is made of."""
@@ -328,7 +330,7 @@ class BackwardStep:
         """The gradient of q·k or k·k."""
         d = self.step.factors.normalised(products, reader, sign=_sign(reader))
         # The diagonal has no decay. Kept apart, it cannot drown the gate's gradient in rounding errors.
-        self.shared.exchange[DIAGONAL, index] = diagonal(d)
+        post(self.shared.exchange.at[DIAGONAL, index], diagonal(d))
         publish((self.shared.pairs[index], self.step.factors.decayed(d, diagonal=False)))
 
     def _write_keys(self, gradients: list[Array], tiles: list[Tiles]) -> None:
@@ -336,7 +338,7 @@ class BackwardStep:
         inputs = [tile.load() for tile in tiles if l2norm]
         self._release(self.stages.keys)
         for which in (Q, K) if l2norm else ():
-            shared.exchange[which, self.me] = dot_rows(gradients[which], widen(inputs[which]))
+            post(shared.exchange.at[which, self.me], dot_rows(gradients[which], widen(inputs[which])))
         self._arrive(shared.keys_done)
         self._await(shared.keys_done)
         for which in (Q, K) if l2norm else ():
@@ -370,7 +372,7 @@ class BackwardStep:
         write() if tiles >= self.consumers else pl.when(self.me == 0)(write)
 
     def _write_sum(self, kind: int, vector: Array) -> None:
-        self.shared.sums[self.slot, kind, self.me] = vector
+        post(self.shared.sums.at[self.slot, kind, self.me], vector)
 
     def _wait_for_stores(self) -> None:
         if self.stages.saved is not None:

@@ -24,8 +24,9 @@ from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
 
 Q, K = 0, 1  # the rows of the norms
 READ_KEY = 2  # which is never normalised
-# The rows of the scalars. GATE is a scalar gate's running sum in base 2. `TokenWeights` take the rows BETA and OWN.
-DOCUMENT, BETA, GATE, OWN = range(4)
+# The rows of the scalars. GATE is a scalar gate's running sum in base 2; READING and WRITING are its decays from the
+# incoming state and to the outgoing one. `TokenWeights` take the rows BETA and OWN.
+DOCUMENT, BETA, GATE, READING, WRITING, OWN = range(6)
 
 # Beta's gradient is z·u / beta, so the forward pass never lets beta reach zero.
 MIN_BETA = 2.0**-60
@@ -39,13 +40,13 @@ class Factors:
         self.reader = READ_KEY if plan.read_group else K  # with which the delta rule reads the state
 
     def beta(self) -> Array:
-        return self.axis.load(self.scalars.at[BETA])
+        return self._row(BETA)
 
     def nonzero_beta(self) -> Array:
         return jnp.maximum(self.beta(), MIN_BETA)
 
     def own_weight(self) -> Array:
-        return self.axis.load(self.scalars.at[OWN])
+        return self._row(OWN)
 
     def norm(self, which: Array | int) -> Array:
         as_given = self.norms is None or (isinstance(which, int) and which == READ_KEY)
@@ -56,11 +57,11 @@ class Factors:
 
     def reading(self, factor: Array) -> Array:
         """`factor` for the tokens that see the incoming state, and zero for later documents."""
-        return keep(self._documents() == 0, factor) if self.plan.shares_chunks else factor
+        return keep(self._row(DOCUMENT) == 0, factor) if self.plan.shares_chunks else factor
 
     def writing(self, factor: Array) -> Array:
         """`factor` for the tokens that reach the outgoing state, and zero for earlier documents."""
-        return keep(self._documents() == self._last(DOCUMENT), factor) if self.plan.shares_chunks else factor
+        return keep(self._row(DOCUMENT) == self._last(DOCUMENT), factor) if self.plan.shares_chunks else factor
 
     def carrying(self, factor: Array) -> Array:
         """`factor` if the incoming state reaches the outgoing one."""
@@ -70,20 +71,25 @@ class Factors:
         """`pairs`, with zeros where the two tokens are in different documents."""
         if not self.plan.shares_chunks:
             return pairs
-        return keep(per_row(self._documents()) == per_column(load_per_column(self.scalars.at[DOCUMENT])), pairs)
+        return keep(per_row(self._row(DOCUMENT)) == per_column(load_per_column(self.scalars.at[DOCUMENT])), pairs)
 
     def q_read(self) -> Array:
-        return self.reading(self.q_scale() * jnp.exp2(self._gate()))
+        return self.q_scale() * self._row(READING)
 
     def k_read(self) -> Array:
-        return self.reading(self.norm(K) * jnp.exp2(self._gate()))
+        return self.norm(K) * self._row(READING)
 
     def k_write(self) -> Array:
-        factor = self.writing(self.norm(K) * jnp.exp2(self._last(GATE) - self._gate()))
+        factor = self.norm(K) * self._row(WRITING)
         return factor * self.beta() if self.plan.weighted else factor
 
     def carry(self) -> Array:
-        return self.carrying(jnp.exp2(self.axis.zeros() + self._last(GATE)))
+        return self.axis.zeros() + self._last(READING)
+
+    def decays(self) -> tuple[Array, Array]:
+        """The rows READING and WRITING, from the others."""
+        gate = self._row(GATE)
+        return self.reading(jnp.exp2(gate)), self.writing(jnp.exp2(self._last(GATE) - gate))
 
     def normalised(self, products: Array, reader: Array | int, *, transposed: bool = False, sign: Any = 1.0) -> Array:
         """Products of q or k (`reader`, along rows unless transposed) with k, scaled as their factors would be."""
@@ -95,18 +101,15 @@ class Factors:
 
     def decayed(self, products: Array, *, diagonal: bool, transposed: bool = False) -> Array:
         """Products of a later token (along rows unless transposed) and an earlier one, times the decay between."""
-        row, column = per_row(self._gate()), per_column(load_per_column(self.scalars.at[GATE]))
+        row, column = per_row(self._row(GATE)), per_column(load_per_column(self.scalars.at[GATE]))
         if self.plan.weighted:
             later = per_row(self.beta()) if transposed else per_column(load_per_column(self.scalars.at[BETA]))
             products *= where(lambda i, j: i - j == 0, per_row(self.own_weight()), later) if diagonal else later
         visible = (upper if diagonal else above) if transposed else (lower if diagonal else below)
         return self.within_documents(where(visible, products * jnp.exp2(column - row if transposed else row - column)))
 
-    def _gate(self) -> Array:
-        return self.axis.load(self.scalars.at[GATE])
-
-    def _documents(self) -> Array:
-        return self.axis.load(self.scalars.at[DOCUMENT])
+    def _row(self, row: int) -> Array:
+        return self.axis.load(self.scalars.at[row])
 
     def _last(self, row: int) -> Array:
         return self.scalars[row, CHUNK - 1]

@@ -64,6 +64,7 @@ from lax_linear.pallas_kernels.mosaic.tiles.smem import (
     commit,
     high_and_low,
     publish,
+    synchronize,
     tiles_that_fit,
     wait_for_stores,
 )
@@ -241,6 +242,7 @@ def _kernel(plan: Plan, inputs: tuple, out: IntraChunk, shared: SimpleNamespace,
             _load_gate(gate, shared, window, head * plan.key_tiles)
         if plan.delta or out.qk is not None:
             write_scalars(plan, fetch_scalars(scalars, varlen, chunk, head), shared.scalars)
+            synchronize()
         factors, valid = Factors(plan, shared.scalars, shared.norms), valid_rows(varlen, window)
         if out.scalars is not None:
             for row in rows_in_use(plan):

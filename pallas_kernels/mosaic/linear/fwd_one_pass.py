@@ -73,7 +73,10 @@ def fwd_one_pass(
     x = _Inputs(keys, given(gate), KeyInputs(None, None, IntraChunk(), scalars, varlen), v, initial)
     intra = channel_shapes(plan)
     # Each stage has one slot: the keys arrive during the step, and the values while the keys are decayed.
-    stages = Stage("keys", 1, _CONSUMERS * (2 + x.gate.smem_tiles)), Stage("values", 1, _CONSUMERS, prepared=True)
+    stages = (
+        Stage("keys", 1, _CONSUMERS * (2 + x.gate.smem_tiles), prefetched=True),
+        Stage("values", 1, _CONSUMERS, prepared=True, prefetched=True),
+    )
     shared = x.others._replace(intra=intra).buffers(plan, 1, 1) | pipeline_barriers(stages, _CONSUMERS)
     shared |= {
         "given": TileArray((2, _CONSUMERS)),  # q and k as they come

@@ -86,13 +86,17 @@ def fwd_state(plan: Plan, keys: KeyInputs, v: Array, initial: Array | None, *, k
     # A lone consumer outruns one helper's inverses. Beside two, there are no registers for a second helper.
     helpers = 0 if missing.qk is None else 2 if missing.inverse and consumers == 1 else 1
     complete = keys._replace(intra=keys.intra.completed(missing))
-    slots = count_slots(complete.count_tiles(plan) + consumers, beside=consumers * (keep * plan.key_tiles + 1))
+    tiles = complete.count_tiles(plan) + consumers
+    slots = count_slots(tiles, beside=consumers * (keep * plan.key_tiles + 1))
+    # Where that makes room for one more slot, the output leaves from the values' buffer.
+    in_place = not keep and count_slots(tiles, beside=0) > slots
+    slots += in_place
     stage = Stage("chunk", slots, keys.count_copies(plan, TILES + VECTORS) + consumers, prepared=True)
     shared = complete.buffers(plan, slots, slots) | pipeline_barriers([stage], consumers + helpers)
     shared |= {
         "v": TileArray((slots, consumers)),
         "state": TileArray((consumers, plan.key_tiles)) if keep else None,
-        "o": TileArray((consumers,)),
+        "o": None if in_place else TileArray((consumers,)),
         "scores_made": plgpu.Barrier(num_barriers=slots) if helpers else None,
     }
     return launch(
@@ -206,6 +210,8 @@ class ForwardStep:
         state = results(next_state)
         if self.out.states is not None:
             wait_for_stores(but=1)
+        elif self.shared.o is None:
+            wait_for_stores()
         return state
 
     def _save_state(self, rounded: State) -> None:
@@ -227,8 +233,9 @@ class ForwardStep:
                     plgpu.copy_smem_to_gmem(shared.inverse[self.slot].plain, kept.inverse.at[self.here])
 
     def _write_output(self, o: Array) -> None:
-        buffer = self.shared.o[self.me]
-        wait_for_stores(but=(self.out.states is not None) + (self.out.updates is not None))
+        buffer = self.values if self.shared.o is None else self.shared.o[self.me]
+        if self.shared.o is not None:
+            wait_for_stores(but=(self.out.states is not None) + (self.out.updates is not None))
         publish((buffer.T, o))
         self.window.write(buffer, given(self.out.o), self.here[1] * self.plan.value_tiles + self.tile)
 

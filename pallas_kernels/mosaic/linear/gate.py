@@ -10,19 +10,21 @@ from jax import Array, lax
 
 from lax_linear.pallas_kernels.decay import LOG2_E, MIN_LOG_DECAY
 from lax_linear.pallas_kernels.mosaic.launch import Ref
-from lax_linear.pallas_kernels.mosaic.linear.factors import BETA, DOCUMENT, GATE, MIN_BETA, OWN, Factors
+from lax_linear.pallas_kernels.mosaic.linear.factors import (
+    BETA,
+    DOCUMENT,
+    GATE,
+    MIN_BETA,
+    OWN,
+    READING,
+    WRITING,
+    Factors,
+)
 from lax_linear.pallas_kernels.mosaic.linear.plan import Plan
 from lax_linear.pallas_kernels.mosaic.linear.varlen import VarlenTables
-from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
-    below,
-    keep,
-    load_per_column,
-    load_per_row,
-    lower,
-    per_column,
-    row_zeros,
-    where,
-)
+from lax_linear.pallas_kernels.mosaic.tiles.fragments import keep, load_per_row, row_zeros
+from lax_linear.pallas_kernels.mosaic.tiles.smem import synchronize
+from lax_linear.pallas_kernels.mosaic.tiles.vectors import post, running_sums, total
 from lax_linear.pallas_kernels.records import given
 
 
@@ -100,11 +102,11 @@ class FetchedScalars(NamedTuple):
 
 
 def count_rows(plan: Plan) -> int:
-    return GATE + (not plan.per_channel) + plan.weighted
+    return GATE if plan.per_channel else OWN + plan.weighted
 
 
 def rows_in_use(plan: Plan) -> list[int]:
-    used = {DOCUMENT: plan.shares_chunks, BETA: plan.delta, GATE: not plan.per_channel}
+    used = {DOCUMENT: plan.shares_chunks, BETA: plan.delta} | dict.fromkeys(range(GATE, OWN), not plan.per_channel)
     return [row for row in used if used[row]]
 
 
@@ -119,17 +121,22 @@ def fetch_scalars(x: TokenScalars, varlen: VarlenTables, chunk: Array, head: Arr
 
 
 def write_scalars(plan: Plan, fetched: FetchedScalars, rows: Ref) -> None:
+    """As `post` does: no warp may still be reading the rows, and none may until the next barrier."""
     if plan.shares_chunks:
-        rows[DOCUMENT] = fetched.documents
+        post(rows.at[DOCUMENT], given(fetched.documents))
     if plan.delta:
-        rows[BETA] = fetched.counted(given(fetched.scalars.beta).astype(jnp.float32))
+        post(rows.at[BETA], fetched.counted(given(fetched.scalars.beta).astype(jnp.float32)))
     if plan.weighted:
         later = fetched.counted(given(fetched.scalars.beta))
-        rows[BETA] = jnp.where(jnp.abs(later) < MIN_BETA, MIN_BETA, later)
-        rows[OWN] = fetched.counted(given(fetched.scalars.own_weight))
+        post(rows.at[BETA], jnp.where(jnp.abs(later) < MIN_BETA, MIN_BETA, later))
+        post(rows.at[OWN], fetched.counted(given(fetched.scalars.own_weight)))
     if not plan.per_channel:
-        rows[GATE] = clamped(fetched.gate(plan).g) * LOG2_E
-        rows[GATE] = jnp.sum(where(lower, per_column(load_per_column(rows.at[GATE]))), 1)
+        post(rows.at[READING], clamped(fetched.gate(plan).g) * LOG2_E)  # as scratch
+        synchronize()
+        post(rows.at[GATE], running_sums([rows.at[READING]]))
+        synchronize()
+        for row, decay in zip((READING, WRITING), Factors(plan, rows, None).decays(), strict=True):
+            post(rows.at[row], decay)
 
 
 def sum_of_tiles(sums: Ref, kind: int, tiles: int) -> Array:
@@ -139,12 +146,10 @@ def sum_of_tiles(sums: Ref, kind: int, tiles: int) -> Array:
 def gate_gradient(factors: Factors, sums: Ref, fetched: FetchedScalars) -> tuple[Array, Activated]:
     """The log decay's gradient: those of its sums, spread over their tokens within each document."""
     plan = factors.plan
-    for kind in (FROM_START, TO_END, CARRY):
-        sums[kind, 0] = sum_of_tiles(sums, kind, plan.key_tiles)
-
-    def spread(kind: int) -> Array:
-        return per_column(load_per_column(sums.at[kind, 0]))
-
-    dg = jnp.sum(factors.within_documents(where(below, spread(TO_END), spread(FROM_START))), 1)
+    documents = factors.scalars.at[DOCUMENT] if plan.shares_chunks else None
+    from_start, to_end, carry = (
+        [sums.at[kind, i] for i in range(plan.key_tiles)] for kind in (FROM_START, TO_END, CARRY)
+    )
+    dg = running_sums(from_start, documents, reverse=True) + running_sums(to_end, documents, own=False) + total(carry)
     gate = fetched.gate(plan)
-    return fetched.counted(keep(gate.g >= MIN_LOG_DECAY, dg + jnp.sum(spread(CARRY), 1))), gate
+    return fetched.counted(keep(gate.g >= MIN_LOG_DECAY, dg)), gate

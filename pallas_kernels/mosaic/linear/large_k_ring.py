@@ -81,8 +81,8 @@ def run_ring(
     ring_copies = 1 if plan.per_channel else plan.key_tiles // halves
     stages = (
         Stage("vectors", 2, keys.count_copies(plan, VECTORS), prepared=True),
-        Stage("tokens", 1, keys.count_copies(plan, PAIRWISE) + (tokens is not None) * value_tiles),
-        Stage("ring", TUNING.ring_slots, ring_copies, fills=len(names) * halves),
+        Stage("tokens", 1, keys.count_copies(plan, PAIRWISE) + (tokens is not None) * value_tiles, prefetched=True),
+        Stage("ring", TUNING.ring_slots, ring_copies, prefetched=True, fills=len(names) * halves),
     )
     ring_plan = RingPlan(plan, tuple(names), halves, value_tiles, *stages)
     shared = keys.buffers(plan, 1, 2) | dict.fromkeys(KEYS) | pipeline_barriers(stages, ring_plan.consumers)

@@ -14,7 +14,7 @@ from lax_linear.pallas_kernels.operands import Options
 from lax_linear.pallas_kernels.records import shaped
 from lax_linear.pallas_kernels.target import Target
 
-_BWD_INTRA_TILES = 11  # at the most, without a read key or the gradients that wait for their l2 norms
+_BWD_INTRA_TILES = 10  # at the most, without a read key or the gradients that wait for their l2 norms
 
 
 @dataclass(frozen=True)

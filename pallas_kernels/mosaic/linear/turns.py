@@ -7,10 +7,9 @@ A turn of the state is an imaginary decay, so this is (14) with each pair of cha
 dq and dk are without the diagonal, and not yet rounded: a pair of tokens on one side of t cancels between them.
 """
 
-from types import SimpleNamespace
-
 from jax import Array
 
+from lax_linear.pallas_kernels.mosaic.launch import Ref
 from lax_linear.pallas_kernels.mosaic.linear.factors import Factors
 from lax_linear.pallas_kernels.mosaic.tiles.fragments import (
     diagonal,
@@ -42,9 +41,9 @@ def _turned(x: Array) -> Array:
 class TurnGradient:
     """Each term is left in shared memory as it is found."""
 
-    def __init__(self, shared: SimpleNamespace, me: Array | int) -> None:
-        *self.from_start, self.to_end = (shared.turn_terms[me, n] for n in range(3))
-        self.carry = shared.turn_carry.at[me]
+    def __init__(self, terms: Tiles, carry: Ref) -> None:
+        *self.from_start, self.to_end = (terms[n] for n in range(3))
+        self.carry = carry
 
     def add_carry(self, products: Array, carry: Array) -> None:
         """`products` is S dS'ᵀ."""

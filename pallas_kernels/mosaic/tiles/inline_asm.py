@@ -105,6 +105,12 @@ def packed_tile_of(words: Sequence[Any], dtype: Any) -> Any:
     return fragments(pairs, mgpu.WGMMA_LAYOUT, (TILE, TILE))
 
 
+def row_vector_of(halves: Sequence[Any], is_signed: bool | None = None) -> Any:
+    """From the entries of a thread's two rows."""
+    registers = [vector.broadcast(ir.VectorType.get((1,), x.type), x) for x in halves]
+    return fragments(registers, mgpu.WGMMA_ROW_LAYOUT, (TILE,), is_signed)
+
+
 def fragments(registers: Sequence[Any], layout: Any, shape: tuple[int, ...], is_signed: bool | None = None) -> Any:
     array = np.asarray(registers, object).reshape(layout.registers_shape(shape))
     return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=is_signed)

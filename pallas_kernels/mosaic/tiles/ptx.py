@@ -24,17 +24,16 @@ from lax_linear.pallas_kernels.mosaic.tiles.inline_asm import (
     elements_of,
     f32,
     first_element,
-    fragments,
     from_lane,
     i32,
     inline,
-    ir,
     llvm,
     mgpu,
     narrowed_pairs,
     operand_list,
     packed_tile_of,
     pairs_of,
+    row_vector_of,
     scalar,
     selected,
     thread_index,
@@ -143,9 +142,8 @@ def swap_neighbours(tile: Array) -> Array:
 
 def row_indices() -> Array:
     def emit() -> Any:
-        row, one = first_element(scalar(thread_index()))[0], ir.VectorType.get((1,), i32())
-        halves = [vector.broadcast(one, (row + down).registers.item()) for down in (0, 8)]
-        return fragments(halves, mgpu.WGMMA_ROW_LAYOUT, (TILE,), is_signed=True)
+        row = first_element(scalar(thread_index()))[0]
+        return row_vector_of([(row + down).registers.item() for down in (0, 8)], is_signed=True)
 
     return inline(emit, [], value_type((TILE,)))
 
@@ -181,9 +179,9 @@ def diagonal(tile: Array) -> Array:
             for warp, i in np.ndindex(4, 2):
                 mine = (thread & 0b1100100) == 32 * warp + 4 * i
                 picked = arith.select(mine.registers.item(), x[down, 16 * warp + down + i], picked)
-            return vector.broadcast(ir.VectorType.get((1,), f32()), from_lane(picked, 4 * row + row // 2))
+            return from_lane(picked, 4 * row + row // 2)
 
-        return fragments([of_half(0), of_half(8)], mgpu.WGMMA_ROW_LAYOUT, (TILE,))
+        return row_vector_of([of_half(0), of_half(8)])
 
     return inline(emit, [tile], value_type((TILE,), jnp.float32))
 

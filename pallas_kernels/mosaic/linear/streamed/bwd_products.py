@@ -73,7 +73,7 @@ def bwd_products(plan: Plan, keys: KeyInputs, saved: StateOutputs, scanned: Scan
             d_q_read=tiles,
             d_k_read=tiles if plan.delta else None,
             d_k_write=tiles,
-            d_pairs=plan.temporary(1 + plan.delta),
+            d_pairs=plan.temporary(),
         )
     else:
         d, raw = partial_grads(plan, 1), None if keys.scalars.rate is None else plan.vectors(2)
@@ -155,11 +155,11 @@ class _Chunk:
 
 class _ChannelGate(_Chunk):
     def run(self) -> None:
-        buffer = self.shared.work[0]
-        for reader, pairs in enumerate(self.pair_products()):
-            d = self.step.factors.within_documents(pairs if reader == Q else -pairs)
-            publish((buffer.T, d))
-            write_tile(self.chunk.temporary(self.out.d_pairs, reader), buffer, where(lower, d, buffer.wide()))
+        buffer, (of_q, *of_k) = self.shared.work[0], self.pair_products()
+        if of_k:
+            publish((buffer.T, -of_k[0]))
+        d = self.step.factors.within_documents(where(lower, of_q, buffer.wide() if of_k else 0.0))
+        write_tile(self.chunk.temporary(self.out.d_pairs), buffer, d)
         self.stream.loop(self._key_tile)
 
     def _key_tile(self, i: Array, _: None) -> None:
