@@ -33,7 +33,7 @@ from lax_linear.models.embedding import (
 from lax_linear.models.fp8_training import with_fp8_products
 from lax_linear.models.mixers.base import accepted_tokens, check_draft, known_counts, starts_from_zeros, valid_tokens
 from lax_linear.models.mlp import Aux
-from lax_linear.models.parameters import Builder
+from lax_linear.models.parameters import Builder, side_implementation
 from lax_linear.models.prediction_head import PredictionHead
 from lax_linear.models.projections import is_plain, matrix_of
 from lax_linear.models.remat import Remat, checked_remat, recomputed
@@ -178,7 +178,7 @@ class CausalLM(nnx.Module):
             x, aux = block(x, segment_ids=segment_ids, positions=positions, sequence_axis=sequence_axis, **tokens)
             return x, aux | {"layers": x} if all_layers else aux
 
-        run = with_fp8_products(step) if self.fp8 else step
+        run = with_fp8_products(step, side_implementation(self.implementation)) if self.fp8 else step
         run = keeping_updates(functools.partial(recomputed, remat=self.remat), run) if self.remat else run
         x, reports = self._through_blocks(run, x, None, scan=True)
         names = sorted({name for report in reports for name in report})

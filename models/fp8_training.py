@@ -15,16 +15,16 @@ _PROJECTIONS = frozenset(("in_proj", "out_proj", "query_proj", "up_proj", "laten
 _PARTS = frozenset(("qkv", "q", "k", "v", "query", "latent", "key", "x", "xbc", "gate", "up"))
 
 
-def with_fp8_products(step: Callable[..., Any]) -> Callable[..., Any]:
+def with_fp8_products(step: Callable[..., Any], implementation: str | None) -> Callable[..., Any]:
     """`step(block, ...)` on a copy of the block. The model's own stays as it is, for generating, editing and saving."""
-    return keeping_updates(lambda pure: functools.partial(_on_fp8_copy, pure), step)
+    return keeping_updates(lambda pure: functools.partial(_on_fp8_copy, pure, implementation), step)
 
 
-def _on_fp8_copy(step: Callable[..., Any], block: nnx.Module, *args: Any) -> Any:
+def _on_fp8_copy(step: Callable[..., Any], implementation: str | None, block: nnx.Module, *args: Any) -> Any:
     block = detached(block)
     for path, module in nnx.iter_modules(block):
         if isinstance(module, nnx.Linear) and _PROJECTIONS.intersection(path) and (count := _fp8_columns(module)):
-            module.dot_general = Fp8Columns(count)
+            module.dot_general = Fp8Columns(count, implementation)
     return step(block, *args)
 
 

@@ -77,6 +77,7 @@ class Fp8Columns:
     """A projection's `dot_general` that multiplies by the kernel's first `count` columns in FP8."""
 
     count: int
+    implementation: str | None
 
     def __call__(self, x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
         widths = [width for width in (self.count, kernel.shape[1] - self.count) if width]
@@ -85,7 +86,8 @@ class Fp8Columns:
     def slices(self, x: Array, kernel: Array, widths: Sequence[int]) -> list[Array]:
         leading = sum(end <= self.count for end in itertools.accumulate(widths))
         *in_fp8, rest = cut(kernel, [*widths[:leading], sum(widths[leading:])])
-        return fp8_products(x, in_fp8) + (cut(jnp.dot(x, rest), widths[leading:]) if rest.size else [])
+        others = cut(jnp.dot(x, rest), widths[leading:]) if rest.size else []
+        return fp8_products(x, in_fp8, self.implementation) + others
 
 
 def _biased(outputs: list[Array], bias: Array | None) -> list[Array]:
@@ -105,6 +107,11 @@ def cut(a: Array, widths: Sequence[int]) -> list[Array]:
     return list(lax.split(a, widths, a.ndim - 1))
 
 
+def side_implementation(implementation: str | None) -> str | None:
+    """For convolutions, norms and the like. A kernel backend is named for a mixer's main op; they pick their own."""
+    return implementation if implementation in ("reference", "xla") else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Builder:
     """What the layers of a model share. The fields are a mixer's constructor arguments."""
@@ -122,8 +129,7 @@ class Builder:
 
     @property
     def side_implementation(self) -> str | None:
-        """For convolutions and norms. A kernel backend is named for the mixer's main op; they then pick their own."""
-        return self.implementation if self.implementation in ("reference", "xla") else None
+        return side_implementation(self.implementation)
 
     def linear(self, in_features: int, out_features: int, *, bias: bool = False) -> nnx.Linear:
         return Linear(in_features, out_features, **self._linear_options(bias))

@@ -14,6 +14,7 @@ from flax import nnx
 
 import lax_linear as ll
 from lax_linear import models
+from lax_linear._ops.fp8 import rounded_gradient
 from lax_linear._ops.grouped.local import ExpertOperands
 from lax_linear._ops.prompt_conv import prompt_conv
 from lax_linear._ops.quantized import block_scaled_matmul, quantized
@@ -150,6 +151,13 @@ def swiglu():
     return Case(swiglu_product, lambda: _normal("bfloat16", gate_up=(768, 768), weight=(384, 256)), "mosaic")
 
 
+def fp8_rounding():
+    def op(dy, implementation):
+        return rounded_gradient(dy, implementation)
+
+    return Case(op, lambda: _normal("bfloat16", dy=(400, 272)), "mosaic", gradients=False)
+
+
 def loss():
     def arrays():
         x = _normal("bfloat16", hidden=(2, 300, 128), weight=(128, 1000))
@@ -272,6 +280,7 @@ CASES = {
     "sigmoid-gated-norm": norm(ll.gated_rms_norm, "gate", 24, activation="sigmoid"),
     "add-norm": norm(ll.add_rms_norm, "residual", 2048),
     "swiglu": swiglu(),
+    "fp8-rounding": fp8_rounding(),
     "loss": loss(),
     "selective-scan-split": selective("bfloat16", 256, 64, 16),
     "selective-scan-packed": selective("float32", 100, 33, 6, "mask", "segment_ids"),

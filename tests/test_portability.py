@@ -12,7 +12,7 @@ from tests.support import only_mosaic, pretend_card
 
 pytestmark = needs_mosaic
 
-FUSED_ON_HOPPER = {"prompt_conv", "swiglu", "linear_cross_entropy"}  # elsewhere their parts run one after another
+FUSED_ON_HOPPER = {"prompt_conv", "swiglu", "linear_cross_entropy", "fp8_rounding"}  # elsewhere, step by step
 ON_TURING = ("decode", "decode_step")  # of those whose probes need no bfloat16 arithmetic
 
 

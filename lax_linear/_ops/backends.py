@@ -72,6 +72,7 @@ BACKENDS: dict[str, dict[str, Backend]] = {
     "paged_attention": {"mosaic": Backend("pallas_kernels.mosaic.paged_attention")},
     "grouped_matmul": {"mosaic": Backend("pallas_kernels.mosaic.gemm.grouped")},
     "fp8_matmul": {"mosaic": Backend("pallas_kernels.mosaic.gemm.fp8")},
+    "fp8_rounding": {"mosaic": Backend("pallas_kernels.mosaic.fp8_rounding")},
     "channel_attention": {},
     "lti_scan": {},
 }

@@ -13,6 +13,7 @@ from lax_linear._ops.cross_entropy import linear_cross_entropy
 from lax_linear._ops.decoding.api import decode
 from lax_linear._ops.decoding.plain import with_held
 from lax_linear._ops.decoding.step import HELD_UPDATES, choose, delta_step, nothing_held
+from lax_linear._ops.fp8 import rounded_gradient
 from lax_linear._ops.grouped.api import expert_mlp
 from lax_linear._ops.grouped.local import ExpertOperands
 from lax_linear._ops.linear.api import linear_attention
@@ -108,6 +109,10 @@ def _swiglu(name: str) -> Any:
     return _with_gradients(functools.partial(swiglu_product, implementation=name), gate_up, weight)
 
 
+def _fp8_rounding(name: str) -> Any:
+    return jax.jit(functools.partial(rounded_gradient, implementation=name))(*_normal((2 * _LENGTH, 3 * _DIM)))
+
+
 def _cross_entropy(name: str) -> Any:
     hidden, weight = _normal((2, _LENGTH, _DIM), (_DIM, _LENGTH))
     labels = np.tile(np.arange(_LENGTH), (2, 1))
@@ -176,4 +181,5 @@ PROBES.update(
     paged_attention=(_paged_attention,),
     grouped_matmul=(_experts,),
     fp8_matmul=(_fp8_matmul,),
+    fp8_rounding=(_fp8_rounding,),
 )

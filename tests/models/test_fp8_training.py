@@ -17,10 +17,11 @@ from lax_linear.cli.corpus import Batch
 from lax_linear.cli.metrics import Metrics
 from lax_linear.cli.training import losses
 from lax_linear.models import parameters
+from tests.linear.problems import skip_without_mosaic
 from tests.models.support import GDN, HIDDEN, KDA, extend, forward, small_config, small_model, token_ids
 from tests.models.test_layer_laws import MIXERS
 from tests.sharding.meshes import make_mesh
-from tests.support import assert_close, assert_same_bits, live_equations, relative_error
+from tests.support import assert_close, assert_same_bits, live_equations, relative_error, runs_kernel
 from tests.training.support import recorded, streamed_run
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -71,6 +72,19 @@ def test_16_bit_products_keep_their_dtype_and_do_not_overflow(dtype):
     assert_close(got, (X @ W, DY @ W.T, X.T @ DY), 0.08)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("bfloat16", (256, 128)), ("float16", (16, 144)), ("float32", (176, 32))], ids=str
+)
+def test_mosaic_rounds_a_gradient_both_ways_to_the_same_bits(dtype, shape):
+    skip_without_mosaic()
+    random = np.random.default_rng(0)
+    dy = (random.normal(size=shape) * 2.0 ** random.integers(-36, 3, shape)).astype(jnp.dtype(dtype))
+    dy[3, 5], dy[9, 2] = np.nan, -np.inf
+    rounding = jax.jit(fp8.rounded_gradient, static_argnums=1)
+    assert runs_kernel(lambda dy: rounding(dy, "mosaic"), dy, name="fp8_rounding")
+    assert_same_bits(rounding(dy, "mosaic"), rounding(np.where(np.isfinite(dy), dy, dy[3, 5]), "xla"))
+
+
 def test_zeros_give_zeros_and_a_bad_row_spoils_only_itself():
     assert not any(a.any() for a in products(0 * X, W, 0 * DY))
     bad = X.copy()
@@ -109,7 +123,7 @@ def gradients(**options):
 
 def test_gradients_differ_by_the_rounding_alone(monkeypatch):
     assert min(map(relative_error, gradients(fp8=True)[1:], gradients()[1:])) > 1e-3
-    monkeypatch.setattr(parameters, "fp8_products", lambda x, kernels: [jnp.dot(x, kernel) for kernel in kernels])
+    monkeypatch.setattr(parameters, "fp8_products", lambda x, kernels, _: [jnp.dot(x, kernel) for kernel in kernels])
     assert_close(gradients.__wrapped__(fp8=True), gradients(), 1e-4)
 
 
@@ -174,4 +188,5 @@ def test_the_command_accumulates_and_resumes_in_fp8_only(tmp_path, monkeypatch, 
 def test_an_h100_runs_all_three_products_in_fp8():
     shapes = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(1024, 512), (512, 256), (1024, 256)])
     program = compile_for("h100", products, *shapes, xla_gpu_enable_triton_gemm=False).as_text()
-    assert re.findall(r'custom_call_target="(.*?)"', program) == ["__cublas$lt$matmul$f8"] * 3
+    calls = sorted(re.findall(r'custom_call_target="(.*?)"', program))
+    assert calls == [*["__cublas$lt$matmul$f8"] * 3, "mosaic_gpu_v2"]

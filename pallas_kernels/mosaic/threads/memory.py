@@ -1,4 +1,5 @@
 """Masked loads and stores of up to 16 bytes a thread, in global or shared memory, for 16- and 32-bit types.
+From Ada on, E5M2 can be stored too, in fours.
 
 An index has an entry for each axis of the reference: an integer, a scalar, one register, or a `Span`.
 The interpreter poisons an access that would be out of bounds or misaligned on a GPU.
@@ -30,6 +31,10 @@ from lax_linear.pallas_kernels.mosaic.threads.block import (
 )
 
 _VECTOR_BYTES = 16
+_FOUR_TO_E5M2 = (
+    "{ .reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, $2, $1; cvt.rn.satfinite.e5m2x2.f32 high, $4, $3; "
+    "mov.b32 $0, {low, high}; }"
+)
 
 
 class Span(NamedTuple):
@@ -130,7 +135,12 @@ def store(ref: Ref, index: tuple, value: Array, mask: Array | None = None) -> No
         groups = np.broadcast_to(elements, access.shape).reshape(-1, access.width)
         for group, (space, address, predicate) in zip(groups, access.vectors(memory, operands), strict=True):
             words = list(group)
-            if ref.dtype.itemsize < 4:
+            if ref.dtype == jnp.float8_e5m2:
+                words = [
+                    ptx(_FOUR_TO_E5M2, [ir.IntegerType.get_signless(32)], four)[0]
+                    for four in group.reshape(-1, 4).tolist()
+                ]
+            elif ref.dtype.itemsize < 4:
                 words = [
                     _narrowed(words[n], words[min(n + 1, len(words) - 1)], ref.dtype) for n in range(len(words))[::2]
                 ]
@@ -161,7 +171,7 @@ class _Access:
     """Where a thread's elements lie, and how many of them one instruction moves."""
 
     def __init__(self, ref: Ref, index: tuple, mask: Array | None) -> None:
-        assert len(index) == len(ref.shape) and ref.dtype.itemsize in (2, 4), (index, ref)
+        assert len(index) == len(ref.shape) and ref.dtype.itemsize <= 4, (index, ref)
         self.spans = [entry if isinstance(entry, Span) else Span(entry, (), ()) for entry in index]
         self.extents, self.itemsize, self.mask = ref.shape, ref.dtype.itemsize, mask
         self.strides = [math.prod(ref.shape[axis + 1 :]) for axis in range(len(index))]
