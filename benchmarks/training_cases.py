@@ -22,8 +22,8 @@ REMAT = {
     "elementwise": "elementwise",
     "none": False,
 }
-COMPILER_OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,  # cuBLAS, which takes far less tuning
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}  # which takes far less tuning
+COMPILER_OPTIONS = CUBLAS | {
     "xla_gpu_enable_dynamic_slice_fusion": False,  # it repeats each product whose result a scan keeps
     "xla_disable_hlo_passes": "rematerialization",  # it repeats work well before memory runs out
 }
@@ -153,11 +153,12 @@ def _peer(case: Case, size: Size) -> Trainer:
     update = build_train_step(optimizer, lm_loss(LossConfig(impl="auto", grad_in_forward=True)), donate=False)
 
     def start() -> Any:
-        model = build_model(config, key=jax.random.key(0))
+        # Its FP8 states share arrays, which a step could not take over twice.
+        model = jax.tree.map(jnp.copy, build_model(config, key=jax.random.key(0)))
         return model, optimizer.init(model)
 
     def step(state: Any, batch: dict[str, Array]) -> tuple[Any, Array]:
         *state, metrics, _ = update(*state, {name: a[None] for name, a in batch.items()}, jax.random.key(0))
         return tuple(state), metrics["loss"]
 
-    return Trainer(start, step, {"xla_gpu_enable_latency_hiding_scheduler": True})
+    return Trainer(start, step, CUBLAS | {"xla_gpu_enable_latency_hiding_scheduler": True})
