@@ -29,7 +29,7 @@ plgpu: Any = compat.pallas_backend("mosaic_gpu")
 # Inside `repeat`, a zero that the compiler cannot see through, on which addresses and masks are made to depend.
 # Left alone, it computes hundreds of them before the loop and spills them.
 _loop_zero: contextvars.ContextVar[Any] = contextvars.ContextVar("loop_zero", default=0)
-_multiples: contextvars.ContextVar[int] = contextvars.ContextVar("multiples", default=0)
+_multiples: contextvars.ContextVar[int | None] = contextvars.ContextVar("multiples", default=0)
 
 
 def unavailable(target: Target, needs: Needs = "hopper", dtype: Any = None) -> str | None:
@@ -165,18 +165,28 @@ def loop_zero() -> Any:
 
 
 def distinct_zero() -> Any:
-    """A `loop_zero` that the compiler cannot tell is equal to any other."""
-    _multiples.set(_multiples.get() + 1)
-    return loop_zero() * (16 * _multiples.get())
+    """A `loop_zero` that the compiler cannot tell is equal to any other. None in a loop with `few_products`."""
+    if (used := _multiples.get()) is None:
+        return None
+    _multiples.set(used + 1)
+    return loop_zero() * (16 * (used + 1))
 
 
-def repeat(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any], initial: Any = None) -> Any:
+def repeat(
+    start: Array | int,
+    stop: Array | int,
+    body: Callable[[Array, Any], Any],
+    initial: Any = None,
+    *,
+    few_products: bool = False,
+) -> Any:
     def step(i: Array, carry: Any) -> Any:
-        outer, count = _loop_zero.set(lax.optimization_barrier(i) >> 30), _multiples.set(0)
+        outer = _loop_zero.set(lax.optimization_barrier(i) >> 30)
+        multiples = _multiples.set(None if few_products else 0)
         try:
             return body(i, carry)
         finally:
             _loop_zero.reset(outer)
-            _multiples.reset(count)
+            _multiples.reset(multiples)
 
     return lax.fori_loop(jnp.int32(start), jnp.int32(stop), step, initial)

@@ -258,7 +258,7 @@ def _kernel(plan: _Plan, x: _Inputs, outputs: tuple[Ref, Ref], shared: SimpleNam
         if tma:
             plgpu.barrier_wait(shared.q_ready.at[own])
         empty = fragments.row_zeros() - 1e30, fragments.row_zeros(), [fragments.zeros()] * plan.value_tiles
-        largest, total, weighted = repeat(0, count, functools.partial(add_page, positions), empty)
+        largest, total, weighted = repeat(0, count, functools.partial(add_page, positions), empty, few_products=True)
         log_weights[place] = largest + jnp.log2(total)
         share = 1 / total
         for n, part in enumerate(weighted):

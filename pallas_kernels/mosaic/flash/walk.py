@@ -82,7 +82,7 @@ class Walk:
             self.ring.release(index)
             return carry
 
-        return repeat(0, self.steps, step, initial)
+        return repeat(0, self.steps, step, initial, few_products=True)
 
     def write(self, places: Sequence[tuple[Ref, int]], values: Sequence[Array], sheet: Array, length: int) -> None:
         """Each value to a matrix of [sheets·length] rows, at the tile of the head that has this number."""

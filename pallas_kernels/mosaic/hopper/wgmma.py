@@ -41,7 +41,11 @@ def start_products(terms: Sequence[tuple[Array | Operand, Operand]], dtype: Any,
     # Descriptors kept for a tile's next product would outnumber the uniform registers. The assembler then gives up on
     # those for the whole kernel, and spills.
     zero = distinct_zero()
-    given += [a.address.traced + zero if isinstance(a, Operand) else a for term in terms for a in term]
+
+    def unshared(address: Array) -> Array:
+        return address if zero is None else address + zero
+
+    given += [unshared(a.address.traced) if isinstance(a, Operand) else a for term in terms for a in term]
 
     def emit(*values: Any) -> Any:
         supplied, lines = iter(values), ["wgmma.fence.sync.aligned;"]
