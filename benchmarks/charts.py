@@ -65,9 +65,8 @@ def loss_chart(record: dict[str, Any]) -> Figure:
 def main() -> None:
     with matplotlib.style.context(["default", STYLE]):
         for draw, results, chart in (speed_chart, RESULTS, CHART), (loss_chart, LOSS_RESULTS, LOSS_CHART):
-            if results.exists():
-                figure = draw(json.loads(results.read_text(encoding="utf-8")))
-                figure.savefig(chart, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+            figure = draw(json.loads(results.read_text(encoding="utf-8")))
+            figure.savefig(chart, metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
 
 
 if __name__ == "__main__":
