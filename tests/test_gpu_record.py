@@ -43,6 +43,13 @@ def test_a_case_matches_its_reference_on_the_gpu(name, record_property):
         check(case)
 
 
+@pytest.mark.offline
+@pytest.mark.parametrize("name", ["mosaic-mamba3", "mosaic-rwkv7"])
+def test_the_family_s_further_buffers_fit_in_shared_memory(name):
+    skip_without_mosaic()
+    assert "linear_attention_bwd_state" in gpu_record.case_kernels(CASES[name]).values()
+
+
 def scaling(name="scale", factor=2.0, warps=4):
     def kernel(x, y, _):
         y[...] = x[...] * factor

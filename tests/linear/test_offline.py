@@ -11,8 +11,6 @@ import lax_linear as ll
 from benchmarks import linear_cases
 from benchmarks.linear_attention import forward_function
 from benchmarks.offline import GPUS, compile_for, mosaic_usage
-from tests.gpu_record import case_kernels
-from tests.kernel_cases import CASES
 from tests.linear.problems import OPS, make_inputs, skip_without_mosaic
 
 pytestmark = pytest.mark.offline
@@ -102,12 +100,6 @@ def test_hopper_s_scans_hardly_spill():
     skip_without_mosaic()
     usage = mosaic_usage("h100", *benchmarked("train"))
     assert len(usage) == 2 and all(kernel.spilled_bytes <= 64 for kernel in usage.values()), usage
-
-
-@pytest.mark.parametrize("name", ["mosaic-mamba3", "mosaic-rwkv7"])
-def test_the_family_s_further_buffers_fit_in_shared_memory(name):
-    skip_without_mosaic()
-    assert "linear_attention_bwd_state" in case_kernels(CASES[name]).values()
 
 
 @pytest.mark.parametrize("shape", ["qwen", "wide"])
