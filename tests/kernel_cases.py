@@ -152,10 +152,7 @@ def swiglu():
 
 
 def fp8_rounding():
-    def op(dy, implementation):
-        return rounded_gradient(dy, implementation)
-
-    return Case(op, lambda: _normal("bfloat16", dy=(400, 272)), "mosaic", gradients=False)
+    return Case(rounded_gradient, lambda: _normal("bfloat16", dy=(400, 272)), "mosaic", gradients=False)
 
 
 def loss():

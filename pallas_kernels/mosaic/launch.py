@@ -29,6 +29,7 @@ plgpu: Any = compat.pallas_backend("mosaic_gpu")
 # Inside `repeat`, a zero that the compiler cannot see through, on which addresses and masks are made to depend.
 # Left alone, it computes hundreds of them before the loop and spills them.
 _loop_zero: contextvars.ContextVar[Any] = contextvars.ContextVar("loop_zero", default=0)
+# How many `distinct_zero`s this loop's body has taken.
 _multiples: contextvars.ContextVar[int | None] = contextvars.ContextVar("multiples", default=0)
 
 
